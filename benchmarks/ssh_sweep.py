@@ -27,7 +27,7 @@ import os
 from pathlib import Path
 from efalaunch.model.cluster import Node
 from efalaunch.model.options import AccessOptions
-from efalaunch.model.parallel import fan_out
+from efalaunch.util.parallel import fan_out
 from efalaunch.ssh.hosts import open_hosts
 access = AccessOptions(ssh_key=Path(key), known_hosts=Path(known), ssh_port=port,
                        ssh_config=Path(os.devnull), jump=os.environ.get("JUMP"))

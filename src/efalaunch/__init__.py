@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from efalaunch.api.results import Preview as Preview
     from efalaunch.api.results import Result as Result
     from efalaunch.api.verifying import verify as verify
-    from efalaunch.model.errors import AwsError as AwsError
-    from efalaunch.model.errors import EfalaunchError as EfalaunchError
-    from efalaunch.model.errors import UsageError as UsageError
+    from efalaunch.errors import AwsError as AwsError
+    from efalaunch.errors import EfalaunchError as EfalaunchError
+    from efalaunch.errors import UsageError as UsageError
     from efalaunch.model.findings import Finding as Finding
     from efalaunch.model.options import AccessOptions as AccessOptions
     from efalaunch.model.options import AwsOptions as AwsOptions
@@ -37,7 +37,7 @@ _NAMES = {
     "api.removing": ("down",),
     "api.results": ("Preview", "Result"),
     "api.verifying": ("verify",),
-    "model.errors": ("AwsError", "EfalaunchError", "UsageError"),
+    "errors": ("AwsError", "EfalaunchError", "UsageError"),
     "model.findings": ("Finding",),
     "model.options": (
         "AccessOptions",

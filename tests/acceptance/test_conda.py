@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from efalaunch.acceptance import conda
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.model.remote import Outcome
 
 

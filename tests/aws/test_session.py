@@ -9,7 +9,7 @@ from efalaunch.aws.errors import error_code, outcome_unknown, translated
 from efalaunch.aws.network import parse_group, way_out
 from efalaunch.aws.pricing import parse_price
 from efalaunch.aws.session import Aws, owner_of
-from efalaunch.model.errors import EfalaunchError, UsageError
+from efalaunch.errors import EfalaunchError, UsageError
 from efalaunch.model.options import AwsOptions
 
 

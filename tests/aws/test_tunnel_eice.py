@@ -13,7 +13,7 @@ from websockets.sync.server import serve
 
 from efalaunch.aws.session import Aws
 from efalaunch.aws.tunnel_eice import ConnectEndpoint
-from efalaunch.model.errors import AwsError
+from efalaunch.errors import AwsError
 from efalaunch.model.options import AwsOptions
 
 

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from efalaunch.checks.dcgm import DCGM, DCGM_TIMEOUT
+from efalaunch.checks.catalog.dcgm import DCGM, DCGM_TIMEOUT
+from efalaunch.checks.catalog.sampler import BUSY
 from efalaunch.checks.load import AFTER_TIMEOUT, LOAD_CHECKS
 from efalaunch.checks.probe import NODE_CHECKS, PROBE_TIMEOUT
-from efalaunch.checks.sampler import BUSY
 
 PAGE = Path(__file__).parents[2] / "docs/checks.md"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from efalaunch.checks.dcgm import DCGM, dcgm_script, judge_dcgm
+from efalaunch.checks.catalog.dcgm import DCGM, dcgm_script, judge_dcgm
 from tests.checks.node import brief
 
 ROWS = """Diagnostic|Result

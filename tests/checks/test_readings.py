@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from efalaunch.checks.dcgm import judge_dcgm
+from efalaunch.checks.catalog.dcgm import judge_dcgm
 from efalaunch.checks.judge import judge_nodes
 from efalaunch.checks.load import judge_load
 from efalaunch.checks.probe import PROBE_TIMEOUT, READINGS, parse_probe, probe_script
 from efalaunch.checks.readings import Answers, Reading, UnknownError, script_for
 from efalaunch.model.findings import verdict_of
-from efalaunch.model.text import printable
+from efalaunch.util.text import printable
 from tests.checks.node import Node, brief
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from efalaunch.checks.efa import DOMAINS
-from efalaunch.checks.memory import REMAPS
-from efalaunch.checks.nvlink import LINKS
+from efalaunch.checks.catalog.efa import DOMAINS
+from efalaunch.checks.catalog.memory import REMAPS
+from efalaunch.checks.catalog.nvlink import LINKS
 from tests.checks.node import brief
 
 

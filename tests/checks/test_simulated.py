@@ -2,7 +2,7 @@
 
 import pytest
 
-from efalaunch.checks.dcgm import dcgm_script, judge_dcgm
+from efalaunch.checks.catalog.dcgm import dcgm_script, judge_dcgm
 from efalaunch.checks.judge import judge_nodes
 from efalaunch.checks.probe import parse_probe, probe_script
 from efalaunch.model.hardware import known_hardware

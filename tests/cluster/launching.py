@@ -10,10 +10,10 @@ import pytest
 
 from efalaunch.aws.clock import Clock
 from efalaunch.aws.session import Aws
-from efalaunch.cluster.launch import launch
-from efalaunch.cluster.listing import list_clusters
-from efalaunch.cluster.planning import plan_launch
-from efalaunch.cluster.teardown import tear_down
+from efalaunch.cluster.lifecycle.launch import launch
+from efalaunch.cluster.lifecycle.listing import list_clusters
+from efalaunch.cluster.lifecycle.teardown import tear_down
+from efalaunch.cluster.plan.planning import plan_launch
 from efalaunch.model.options import AccessOptions, AwsOptions, LaunchOptions
 from efalaunch.model.progress import Progress
 from tests.simulator import Simulator

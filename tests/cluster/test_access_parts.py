@@ -13,15 +13,15 @@ from hypothesis import strategies as st
 
 from efalaunch.aws.access import Pace
 from efalaunch.aws.clock import Clock
-from efalaunch.cluster.access import boot_patience
-from efalaunch.cluster.caller import caller_cidr
-from efalaunch.cluster.commands import Lines
-from efalaunch.cluster.hostfile import render_hostfile, topology_order
-from efalaunch.cluster.hostkeys import NodeTrust, load_pins, parse_console
-from efalaunch.cluster.state import cluster_dir
-from efalaunch.cluster.trust import share_node_key
+from efalaunch.cluster.connect.access import boot_patience
+from efalaunch.cluster.connect.caller import caller_cidr
+from efalaunch.cluster.connect.commands import Lines
+from efalaunch.cluster.connect.hostfile import render_hostfile, topology_order
+from efalaunch.cluster.connect.hostkeys import NodeTrust, load_pins, parse_console
+from efalaunch.cluster.connect.state import cluster_dir
+from efalaunch.cluster.connect.trust import share_node_key
+from efalaunch.errors import UsageError
 from efalaunch.model.cluster import Cluster, Node
-from efalaunch.model.errors import UsageError
 from efalaunch.model.options import AccessOptions
 from efalaunch.ssh.carriers import Direct
 from efalaunch.ssh.failure import ConnectError, Patience

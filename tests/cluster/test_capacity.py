@@ -4,11 +4,11 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from efalaunch.cluster.inventory import (
+from efalaunch.cluster.lifecycle.inventory import (
     refresh,
 )
-from efalaunch.cluster.replace import replace_nodes
-from efalaunch.model.errors import AwsError, CapacityError, UsageError
+from efalaunch.cluster.lifecycle.replace import replace_nodes
+from efalaunch.errors import AwsError, CapacityError, UsageError
 from tests.cluster.launching import P5, SMALL, errors, warnings
 
 G_QUOTA = "L-DB2E81BA"

@@ -8,20 +8,20 @@ from botocore.exceptions import ReadTimeoutError
 
 from efalaunch.aws.images import resolve_image
 from efalaunch.aws.instances import any_instance
-from efalaunch.cluster.access import open_cluster
-from efalaunch.cluster.address import allow_caller
-from efalaunch.cluster.inventory import (
+from efalaunch.cluster.connect.access import open_cluster
+from efalaunch.cluster.connect.address import allow_caller
+from efalaunch.cluster.connect.keys import generate_key_pair
+from efalaunch.cluster.connect.state import private_key_path
+from efalaunch.cluster.lifecycle.inventory import (
     describe_context,
     find_cluster,
     hardware_of,
     refresh,
     with_topology,
 )
-from efalaunch.cluster.keys import generate_key_pair
-from efalaunch.cluster.replace import replace_nodes
-from efalaunch.cluster.state import private_key_path
-from efalaunch.cluster.teardown import tear_down
-from efalaunch.model.errors import AwsError, CapacityError, UsageError
+from efalaunch.cluster.lifecycle.replace import replace_nodes
+from efalaunch.cluster.lifecycle.teardown import tear_down
+from efalaunch.errors import AwsError, CapacityError, UsageError
 from efalaunch.model.options import AccessOptions
 from tests.cluster.launching import P5, errors, simulated_account, warnings
 

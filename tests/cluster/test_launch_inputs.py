@@ -12,17 +12,17 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from efalaunch.cluster import state
-from efalaunch.cluster.keys import generate_key_pair, public_half, read_public_keys
-from efalaunch.cluster.naming import check_name, parse_tags
-from efalaunch.cluster.userdata import (
+from efalaunch.cluster.connect import state
+from efalaunch.cluster.connect.keys import generate_key_pair, public_half, read_public_keys
+from efalaunch.cluster.plan.naming import check_name, parse_tags
+from efalaunch.cluster.plan.userdata import (
     MAX_BYTES,
     assemble,
     authorize_part,
     read_user_data,
     text_part,
 )
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 
 PAIR = generate_key_pair()
 OURS = text_part("00-ours", "#!/bin/sh\necho ours\n")

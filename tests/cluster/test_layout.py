@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from efalaunch.aws.instance_types import Card, InstanceType, parse_gbps, parse_instance_type
-from efalaunch.cluster.layout import Layout, choose_layout, hardware_for, layouts_of
-from efalaunch.model.errors import UsageError
+from efalaunch.cluster.plan.layout import Layout, choose_layout, hardware_for, layouts_of
+from efalaunch.errors import UsageError
 from efalaunch.model.hardware import KNOWN_HARDWARE
 
 ANY = frozenset({"interface", "efa", "efa-only"})

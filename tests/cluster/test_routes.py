@@ -14,8 +14,8 @@ QUICK = ("--connect-timeout", "6s")
 MID_RUN = """
 import json, os, sys
 from efalaunch.aws.session import Aws
-from efalaunch.cluster.access import open_cluster
-from efalaunch.cluster.inventory import find_cluster
+from efalaunch.cluster.connect.access import open_cluster
+from efalaunch.cluster.lifecycle.inventory import find_cluster
 from efalaunch.model.options import AccessOptions, AwsOptions
 from efalaunch.model.progress import Progress
 

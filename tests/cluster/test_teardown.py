@@ -7,11 +7,11 @@ import time
 
 import pytest
 
-from efalaunch.cluster.inventory import find_cluster
-from efalaunch.cluster.listing import list_clusters, select_for_removal
-from efalaunch.cluster.state import private_key_path, state_dir
-from efalaunch.cluster.teardown import remove_listed, tear_down
-from efalaunch.model.errors import UsageError
+from efalaunch.cluster.connect.state import private_key_path, state_dir
+from efalaunch.cluster.lifecycle.inventory import find_cluster
+from efalaunch.cluster.lifecycle.listing import list_clusters, select_for_removal
+from efalaunch.cluster.lifecycle.teardown import remove_listed, tear_down
+from efalaunch.errors import UsageError
 from tests.cluster.launching import P5, SMALL
 
 UP = ("efalaunch", "up", "--type", SMALL, "--count", 2, "--no-verify")

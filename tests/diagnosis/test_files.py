@@ -13,9 +13,9 @@ from efalaunch.diagnosis.collector import key_strings
 from efalaunch.diagnosis.reader import diagnose_logs, read_log
 from efalaunch.diagnosis.signatures import signatures
 from efalaunch.diagnosis.source import FREE_EXPANSION_BYTES, PIECE_BYTES
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.model.hardware import known_hardware
-from efalaunch.model.text import printable
+from efalaunch.util.text import printable
 from tests.diagnosis.logs import FOOTER, HEADER, host, ids, info, only, process, row, warn
 
 LOG = (

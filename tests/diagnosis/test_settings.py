@@ -1,7 +1,7 @@
 import pytest
 
 from efalaunch.diagnosis.settings import RULES
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from tests.diagnosis.logs import host, ids, info, only
 
 

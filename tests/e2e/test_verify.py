@@ -2,7 +2,7 @@
 
 import json
 
-from efalaunch.cluster.keys import generate_key_pair
+from efalaunch.cluster.connect.keys import generate_key_pair
 
 STATE = 'cat ~/.ssh/authorized_keys; ls -A ~ ~/.ssh "$EFALAUNCH_NODE_ROOT/tmp"'
 ON_GPUS = "nvidia-smi --query-compute-apps=pid --format=csv,noheader"

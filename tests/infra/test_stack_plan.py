@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from efalaunch.aws.stack_plan import InfraOptions, plan_parameters
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.model.stacks import regular_zones
 from tests.infra.templates import SECOND_BLOCKS, TEMPLATE
 

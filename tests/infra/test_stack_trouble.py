@@ -12,7 +12,7 @@ from efalaunch.aws.stack_deploy import DeployPlan
 from efalaunch.aws.stack_plan import InfraOptions, plan_parameters
 from efalaunch.aws.stack_watch import WAIT_SECONDS
 from efalaunch.aws.stacks import StackState, read_stacks
-from efalaunch.model.errors import AwsError, UsageError
+from efalaunch.errors import AwsError, UsageError
 from efalaunch.model.options import AwsOptions
 from efalaunch.model.progress import Progress
 

@@ -8,7 +8,7 @@ from itertools import combinations
 import pytest
 
 from efalaunch.aws.stacks import parse_outputs
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from tests.infra.templates import TEMPLATE, Resolved, zones
 
 PATH = files("efalaunch.aws") / "templates" / "efalaunch.json"

@@ -8,10 +8,10 @@ import threading
 
 import pytest
 
-from efalaunch.model.parallel import fan_out
 from efalaunch.model.remote import Outcome
 from efalaunch.model.toolchain import Toolchain
 from efalaunch.nccl.runner import Runner
+from efalaunch.util.parallel import fan_out
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="nodes run Linux")
 

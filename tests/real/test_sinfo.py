@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from efalaunch.api.verifying import verify
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.model.options import TargetOptions
 from efalaunch.slurm.partition import SlurmNode, parse_sinfo
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.model.findings import Finding, verdict_of
 from efalaunch.report.baseline import compare
 from tests.report import records

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.report.document import from_json, schema, to_json
 from efalaunch.report.folder import write_reports
 from efalaunch.report.support import write_support_bundle

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.report.folder import (
     create_run_folder,
     load_record,

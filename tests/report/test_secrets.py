@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from efalaunch.report.secrets import REDACTED, is_secret_name, redact
+from efalaunch.util.secrets import REDACTED, is_secret_name, redact
 
 # Built from parts, so that no scanner takes this file for a leak.
 BODY = "b3BlbnNzaC1rZXktdjEAAAAABG5vbmU"

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
+from efalaunch.errors import UsageError
 from efalaunch.model.cluster import Node
-from efalaunch.model.errors import UsageError
 from efalaunch.model.options import AccessOptions
 from efalaunch.model.progress import Progress
 from efalaunch.ssh.hosts import open_hosts

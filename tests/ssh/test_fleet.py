@@ -14,7 +14,6 @@ from dataclasses import replace
 import pytest
 
 from efalaunch.model.cluster import Node
-from efalaunch.model.parallel import fan_out
 from efalaunch.ssh.addresses import Address
 from efalaunch.ssh.carriers import Tunnel
 from efalaunch.ssh.fleet import Fleet
@@ -23,6 +22,7 @@ from efalaunch.ssh.identity import Keyring
 from efalaunch.ssh.resolver import Resolver
 from efalaunch.ssh.scope import Scope
 from efalaunch.ssh.stream import Stream, tcp_stream
+from efalaunch.util.parallel import fan_out
 from tests.sshd import Sshds
 
 LONG = 60
@@ -297,7 +297,7 @@ import resource, sys
 from pathlib import Path
 from efalaunch.model.cluster import Node
 from efalaunch.model.options import AccessOptions
-from efalaunch.model.parallel import fan_out
+from efalaunch.util.parallel import fan_out
 from efalaunch.ssh.hosts import open_hosts
 
 key, known_hosts, *addresses = sys.argv[1:]

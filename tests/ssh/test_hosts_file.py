@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.ssh.addresses import Address, parse_address
 from efalaunch.ssh.hosts import read_hosts
 

@@ -11,22 +11,22 @@ from efalaunch.acceptance import vitals
 from efalaunch.acceptance.evidence import now
 from efalaunch.acceptance.journal import Journal
 from efalaunch.acceptance.verdict import hardware_of
-from efalaunch.checks.dcgm import DCGM_TIMEOUT, dcgm_script
+from efalaunch.checks.catalog.dcgm import DCGM_TIMEOUT, dcgm_script
 from efalaunch.checks.load import AFTER_TIMEOUT, after_script, watch_script
 from efalaunch.checks.probe import PROBE_TIMEOUT, STARTING_WAIT, NodeFacts, probe_script
 from efalaunch.model.findings import Finding
 from efalaunch.model.hardware import KNOWN_HARDWARE, Hardware
 from efalaunch.model.options import VerifyOptions
-from efalaunch.model.parallel import fan_out
 from efalaunch.model.remote import Outcome, run_repeatable
-from efalaunch.model.text import name_list
 from efalaunch.nccl import training
 from efalaunch.nccl.catalog import Benchmark
 from efalaunch.nccl.job import Job, JobRecord
 from efalaunch.nccl.launches import benchmark_launch
 from efalaunch.nccl.runner import Runner
 from efalaunch.nccl.sizing import COLD_SECONDS, size_up
-from efalaunch.report.secrets import redact
+from efalaunch.util.parallel import fan_out
+from efalaunch.util.secrets import redact
+from efalaunch.util.text import name_list
 
 _SILENT = ("unreachable", "refused")
 
@@ -236,14 +236,14 @@ class Bench:
         if self._heard(node, outcome) and not outcome.ok and outcome.trouble != "dropped":
             summary = f"The ranks of a failed test on {node} could not be ended."
             self.nodes[node].benched = Finding(
-                "ranks-stuck",
-                "error",
-                summary,
-                "Reboot it.",
-                (node,),
-                (outcome.reason,),
-                "reboot",
-                True,
+                id="ranks-stuck",
+                severity="error",
+                summary=summary,
+                remedy="Reboot it.",
+                nodes=(node,),
+                evidence=(outcome.reason,),
+                action="reboot",
+                blames=True,
             )
         self._check_vitals(node)
         self.gather(node)
@@ -285,15 +285,23 @@ class Bench:
         if reasons:
             self.journal.evidence.remarks.append(
                 Finding(
-                    "cleanup-failed",
-                    "warning",
-                    f"The tests' files could not be removed from {name_list(reasons)}.",
-                    f"Remove {self.runner.traces}.",
-                    tuple(reasons),
-                    tuple(dict.fromkeys(reasons.values()))[:3],
+                    id="cleanup-failed",
+                    severity="warning",
+                    summary=f"The tests' files could not be removed from {name_list(reasons)}.",
+                    remedy=f"Remove {self.runner.traces}.",
+                    nodes=tuple(reasons),
+                    evidence=tuple(dict.fromkeys(reasons.values()))[:3],
                 )
             )
 
 
 def _untested(node: str, id: str, summary: str, remedy: str) -> Finding:
-    return Finding(id, "warning", summary, remedy, (node,), action="retest", unproven=True)
+    return Finding(
+        id=id,
+        severity="warning",
+        summary=summary,
+        remedy=remedy,
+        nodes=(node,),
+        action="retest",
+        unproven=True,
+    )

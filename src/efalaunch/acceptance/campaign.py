@@ -15,14 +15,14 @@ from efalaunch.acceptance.isolation import SCREENING_ROUNDS, plan_round, soak_ro
 from efalaunch.acceptance.pairs import Meeting
 from efalaunch.acceptance.results import JobResult, measure_job
 from efalaunch.acceptance.verdict import Judgement
-from efalaunch.cluster.hostfile import topology_order
+from efalaunch.cluster.connect.hostfile import topology_order
 from efalaunch.model.cluster import Node
 from efalaunch.model.findings import Finding
-from efalaunch.model.parallel import fan_out
-from efalaunch.model.text import name_list
 from efalaunch.nccl import training
 from efalaunch.nccl.catalog import ALLTOALL, NODE, PAIR, QUICK, Benchmark
 from efalaunch.nccl.job import JobRecord
+from efalaunch.util.parallel import fan_out
+from efalaunch.util.text import name_list
 
 Item = TypeVar("Item")
 
@@ -95,7 +95,12 @@ class Campaign:
             if entries.pop(alias, None):
                 summary = f"{alias} is the same machine as {first}, and was tested once."
                 self._evidence.notes.append(
-                    Finding("duplicate-host", "warning", summary, "List it once.")
+                    Finding(
+                        id="duplicate-host",
+                        severity="warning",
+                        summary=summary,
+                        remedy="List it once.",
+                    )
                 )
         judgement = self._journal.judge()
         slow = {r.job.nodes[0] for r in judgement.results if r.job.id in judgement.slow_alone}
@@ -215,7 +220,9 @@ class Campaign:
         elif len(without) < len(nodes):
             summary = f"PyTorch was not tested: its environment is not on {name_list(without)}."
             remedy = "Give --python an interpreter that every node has."
-            self._evidence.notes.append(Finding("test-skipped", "warning", summary, remedy))
+            self._evidence.notes.append(
+                Finding(id="test-skipped", severity="warning", summary=summary, remedy=remedy)
+            )
 
     def _benchmarks(self, nodes: Sequence[str]) -> list[Benchmark]:
         tools = [self._bench.runner.members[node].tools for node in nodes]
@@ -224,7 +231,9 @@ class Campaign:
         if missing:
             summary = f"Left out, as not installed on every node: {name_list(missing)}."
             remedy = "Build nccl-tests in /opt/nccl-tests to get every program."
-            self._evidence.notes.append(Finding("test-skipped", "warning", summary, remedy))
+            self._evidence.notes.append(
+                Finding(id="test-skipped", severity="warning", summary=summary, remedy=remedy)
+            )
         return [benchmark for benchmark in wanted if benchmark.program not in missing]
 
     def _look_again(self, names: Sequence[str]) -> None:

@@ -4,20 +4,21 @@ import json
 import re
 import shlex
 
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.model.findings import Finding
 from efalaunch.model.remote import NODE_ROOT, Outcome, Shell, run_repeatable
-from efalaunch.model.text import printable
+from efalaunch.util.text import printable
 
 CHANNEL = "https://aws-ml-conda.s3.us-west-2.amazonaws.com"
 ENVIRONMENT = "efalaunch-conda"
 PYTHON = f"~/{ENVIRONMENT}/bin/python"
 TIMEOUT = 1800
 DEPRECATED = Finding(
-    "conda-deprecated",
-    "warning",
-    "The aws-ml-conda channel has been deprecated since 2024, and has only old PyTorch builds.",
-    "Prefer a PyTorch Deep Learning AMI: --ami pytorch.",
+    id="conda-deprecated",
+    severity="warning",
+    summary="The aws-ml-conda channel has been deprecated since 2024, and has only old "
+    "PyTorch builds.",
+    remedy="Prefer a PyTorch Deep Learning AMI: --ami pytorch.",
 )
 
 _NO_CONDA = 90
@@ -92,12 +93,29 @@ def judge_install(node: str, outcome: Outcome) -> list[Finding]:
     ]
 
     def error(id: str, summary: str, remedy: str) -> list[Finding]:
-        return [Finding(id, "error", summary, remedy, (node,), lines, "fix")]
+        return [
+            Finding(
+                id=id,
+                severity="error",
+                summary=summary,
+                remedy=remedy,
+                nodes=(node,),
+                evidence=lines,
+                action="fix",
+            )
+        ]
 
     if outcome.trouble:
         summary = f"The conda environment could not be checked: {outcome.reason}"
         return [
-            Finding("conda-unproven", "warning", summary, "Launch again.", (node,), unproven=True)
+            Finding(
+                id="conda-unproven",
+                severity="warning",
+                summary=summary,
+                remedy="Launch again.",
+                nodes=(node,),
+                unproven=True,
+            )
         ]
     if outcome.exit_code == _NO_CONDA:
         remedy = "Use an image that has it in /opt/conda, as the 2023 PyTorch images do."

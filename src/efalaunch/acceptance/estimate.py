@@ -1,6 +1,6 @@
 """How long the tests take by the model in nccl/sizing.py, and how long they can take at worst."""
 
-from efalaunch.checks.dcgm import DCGM_TIMEOUT
+from efalaunch.checks.catalog.dcgm import DCGM_TIMEOUT
 from efalaunch.checks.load import AFTER_TIMEOUT
 from efalaunch.checks.probe import PROBE_TIMEOUT, STARTING_WAIT
 from efalaunch.model.hardware import Hardware

@@ -9,9 +9,9 @@ from efalaunch.acceptance.evidence import Evidence, now, save_evidence
 from efalaunch.acceptance.raw import RawFiles
 from efalaunch.acceptance.record import record_of
 from efalaunch.acceptance.verdict import Judgement
-from efalaunch.cluster.hostfile import render_hostfile
+from efalaunch.cluster.connect.hostfile import render_hostfile
+from efalaunch.errors import EvidenceError, UsageError
 from efalaunch.model.cluster import Node
-from efalaunch.model.errors import EvidenceError, UsageError
 from efalaunch.model.progress import Progress
 from efalaunch.model.record import Phase, RunRecord
 from efalaunch.report.folder import write_reports

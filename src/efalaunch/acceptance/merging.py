@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from efalaunch.model.findings import Finding
-from efalaunch.model.text import name_list, natural_key
+from efalaunch.util.text import name_list, natural_key
 
 MAX_EVIDENCE = 12
 

@@ -9,13 +9,13 @@ from efalaunch.checks.probe import NodeFacts, parse_probe
 from efalaunch.diagnosis.hosts import HostEvidence
 from efalaunch.diagnosis.reader import read_log
 from efalaunch.diagnosis.tables import Table
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.model.findings import Finding
 from efalaunch.model.hardware import Hardware
 from efalaunch.model.remote import MAX_OUTPUT_BYTES
-from efalaunch.model.text import printable
 from efalaunch.nccl.training import read_result
 from efalaunch.report.folder import file_name
+from efalaunch.util.text import printable
 
 _TELLING_LINES = 6
 # Every node has a thread, and a process may have as few as 256 open files.

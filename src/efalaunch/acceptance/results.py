@@ -105,13 +105,13 @@ def read_job(
             remedy = "Run verify again, with nothing in --env or nccl.conf that quietens NCCL."
             result.symptoms.append(
                 Finding(
-                    "efa-unproven",
-                    "warning",
-                    summary,
-                    remedy,
-                    (node,),
-                    (job.id,),
-                    "retest",
+                    id="efa-unproven",
+                    severity="warning",
+                    summary=summary,
+                    remedy=remedy,
+                    nodes=(node,),
+                    evidence=(job.id,),
+                    action="retest",
                     unproven=True,
                 )
             )

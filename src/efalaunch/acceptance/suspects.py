@@ -8,8 +8,8 @@ from efalaunch.acceptance.blame import Blame
 from efalaunch.acceptance.pairs import Meeting, PairTest, grade, healthy_level
 from efalaunch.acceptance.results import JobResult
 from efalaunch.model.findings import Finding
-from efalaunch.model.text import name_list, natural_key, plural
 from efalaunch.nccl.thresholds import Thresholds
+from efalaunch.util.text import name_list, natural_key, plural
 
 _REPLACE = "Replace it: `efalaunch accept --replace N` does that."
 
@@ -52,14 +52,27 @@ def node_test_findings(results: Sequence[JobResult], slow: Collection[str]) -> I
         elif len(dips) >= 2:
             summary = f"{node} is slow between its own GPUs, twice running."
             yield Finding(
-                "slow-node", "error", summary, _REPLACE, (node,), figures, "replace", True
+                id="slow-node",
+                severity="error",
+                summary=summary,
+                remedy=_REPLACE,
+                nodes=(node,),
+                evidence=figures,
+                action="replace",
+                blames=True,
             )
         elif dips:
             retested = attempts[-1].measured.status == "ok" and attempts[-1] is not dips[0]
             summary = f"{node} was slow between its own GPUs once."
             remedy = "--soak shows whether it is flaky."
             yield Finding(
-                "transient-dip", "warning", summary, remedy, (node,), figures, unproven=not retested
+                id="transient-dip",
+                severity="warning",
+                summary=summary,
+                remedy=remedy,
+                nodes=(node,),
+                evidence=figures,
+                unproven=not retested,
             )
         elif attempts[-1].measured.finding:
             yield attempts[-1].measured.finding
@@ -102,23 +115,38 @@ def pair_findings(
         failed = sum(not meeting.passed for meeting in by_node[node])
         summary = f"{node} is flaky: it failed {failed} of {len(by_node[node])} pair tests."
         yield Finding(
-            "flaky-node", "error", summary, _REPLACE, (node,), lines(node), "replace", True
+            id="flaky-node",
+            severity="error",
+            summary=summary,
+            remedy=_REPLACE,
+            nodes=(node,),
+            evidence=lines(node),
+            action="replace",
+            blames=True,
         )
     for pair in blame.paths:
         summary = f"The path between {name_list(pair)} is bad; each passes with other nodes."
         remedy = "Send `efalaunch report RUN_DIR --support-bundle` to AWS Support, or launch again."
-        yield Finding("bad-path", "error", summary, remedy, pair, lines(*pair), "fix")
+        yield Finding(
+            id="bad-path",
+            severity="error",
+            summary=summary,
+            remedy=remedy,
+            nodes=pair,
+            evidence=lines(*pair),
+            action="fix",
+        )
     if nodes := blame.doubtful:
         summary = f"{name_list(nodes)} failed some pair tests, too few to say whether by chance."
         remedy = "Run again with --soak 10m."
         yield Finding(
-            "flaky-suspect",
-            "warning",
-            summary,
-            remedy,
-            nodes,
-            lines(*nodes),
-            "retest",
+            id="flaky-suspect",
+            severity="warning",
+            summary=summary,
+            remedy=remedy,
+            nodes=nodes,
+            evidence=lines(*nodes),
+            action="retest",
             unproven=True,
         )
     if nodes := tuple(sorted(blame.unresolved, key=natural_key)):
@@ -126,12 +154,12 @@ def pair_findings(
     for pair in blame.dips:
         summary = "A pair was slow once, and passed when it was tested again."
         yield Finding(
-            "transient-dip",
-            "warning",
-            summary,
-            "--soak shows whether a node is flaky.",
-            pair,
-            lines(*pair)[:2],
+            id="transient-dip",
+            severity="warning",
+            summary=summary,
+            remedy="--soak shows whether a node is flaky.",
+            nodes=pair,
+            evidence=lines(*pair)[:2],
         )
     for meeting in meetings:
         level = (meeting.reference or 0) * thresholds.warn_below
@@ -142,7 +170,12 @@ def pair_findings(
             )
             remedy = "Watch these nodes, or raise suspect_below in --thresholds."
             yield Finding(
-                "below-peers", "warning", summary, remedy, (meeting.a, meeting.b), (_line(meeting),)
+                id="below-peers",
+                severity="warning",
+                summary=summary,
+                remedy=remedy,
+                nodes=(meeting.a, meeting.b),
+                evidence=(_line(meeting),),
             )
 
 
@@ -157,7 +190,16 @@ def _convicted(node: str, meetings: Sequence[Meeting], evidence: tuple[str, ...]
             f"{node} is slow: at most {best.busbw:.1f} GB/s with {partners}, where healthy pairs "
             f"reach {best.reference:.1f}."
         )
-    return Finding(id, "error", summary, _REPLACE, (node,), evidence, "replace", blames=True)
+    return Finding(
+        id=id,
+        severity="error",
+        summary=summary,
+        remedy=_REPLACE,
+        nodes=(node,),
+        evidence=evidence,
+        action="replace",
+        blames=True,
+    )
 
 
 def _unresolved(
@@ -172,10 +214,26 @@ def _unresolved(
     if any(meeting.passed for meeting in meetings) or len(nodes) <= 3:
         summary = f"{name_list(nodes)} {how}; which is at fault is unresolved."
         remedy = "Test with more nodes: naming a culprit takes two good partners."
-        return Finding("unresolved", "error", summary, remedy, nodes, evidence, "retest")
+        return Finding(
+            id="unresolved",
+            severity="error",
+            summary=summary,
+            remedy=remedy,
+            nodes=nodes,
+            evidence=evidence,
+            action="retest",
+        )
     summary = "Every pair is slow or fails, so the cause is one that the nodes share."
     remedy = "Check the security group, the placement group, the image and NCCL's settings."
-    return Finding("all-pairs-failed", "error", summary, remedy, nodes, evidence, "fix")
+    return Finding(
+        id="all-pairs-failed",
+        severity="error",
+        summary=summary,
+        remedy=remedy,
+        nodes=nodes,
+        evidence=evidence,
+        action="fix",
+    )
 
 
 def _line(meeting: Meeting) -> str:

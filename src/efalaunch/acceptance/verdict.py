@@ -10,13 +10,13 @@ from efalaunch.acceptance.evidence import Evidence, NodeEntry
 from efalaunch.acceptance.merging import blamed_by, merge, retire, share_blame
 from efalaunch.acceptance.raw import RawFiles
 from efalaunch.acceptance.results import JobResult, read_job
-from efalaunch.checks.dcgm import judge_dcgm
+from efalaunch.checks.catalog.dcgm import judge_dcgm
 from efalaunch.checks.judge import judge_nodes
 from efalaunch.checks.load import judge_load
 from efalaunch.model.findings import Finding, worst_first
 from efalaunch.model.hardware import KNOWN_HARDWARE, Hardware
-from efalaunch.model.text import name_list
 from efalaunch.nccl.catalog import QUICK
+from efalaunch.util.text import name_list
 
 _STILL_SLOW = (
     "The pair rounds found no node at fault. --soak looks for one that is slow only at times; "
@@ -194,7 +194,15 @@ class Judgement:
 
 
 def _gap(id: str, summary: str, remedy: str, nodes: list[str] | tuple[()]) -> Finding:
-    return Finding(id, "warning", summary, remedy, tuple(nodes), action="retest", unproven=True)
+    return Finding(
+        id=id,
+        severity="warning",
+        summary=summary,
+        remedy=remedy,
+        nodes=tuple(nodes),
+        action="retest",
+        unproven=True,
+    )
 
 
 def _unreachable(node: NodeEntry, under_test: bool, slurm: bool) -> Finding:
@@ -202,10 +210,26 @@ def _unreachable(node: NodeEntry, under_test: bool, slurm: bool) -> Finding:
     if under_test:
         summary = f"{node.name} stopped answering during a test that failed."
         remedy = "Read its console output, and replace it."
-        return Finding("node-died", "error", summary, remedy, (node.name,), reason, "replace", True)
+        return Finding(
+            id="node-died",
+            severity="error",
+            summary=summary,
+            remedy=remedy,
+            nodes=(node.name,),
+            evidence=reason,
+            action="replace",
+            blames=True,
+        )
     summary = f"{node.name} could not be reached: {reason[0].rstrip('.')}."
     way = "its slurmd and `sinfo -R`" if slurm else "the route, the key and its console output"
     remedy = f"Check {way}, or replace it."
     return Finding(
-        "unreachable", "warning", summary, remedy, (node.name,), reason, "retest", unproven=True
+        id="unreachable",
+        severity="warning",
+        summary=summary,
+        remedy=remedy,
+        nodes=(node.name,),
+        evidence=reason,
+        action="retest",
+        unproven=True,
     )

@@ -26,12 +26,27 @@ def judge_vitals(node: str, outcome: Outcome) -> Finding | None:
         summary = f"/tmp on {node} took no more data during the tests."
         remedy = "Free some space, or enlarge the root volume."
         said = tuple(line[:300] for line in outcome.stderr.splitlines()[:1])
-        return Finding("disk-full", "error", summary, remedy, (node,), said, "fix", blames=True)
+        return Finding(
+            id="disk-full",
+            severity="error",
+            summary=summary,
+            remedy=remedy,
+            nodes=(node,),
+            evidence=said,
+            action="fix",
+            blames=True,
+        )
     if outcome.stdout == "gone\n":
         summary = f"The tests' folder vanished from {node}, as it does in a reboot."
         remedy = "Check its uptime and what cleans /tmp, and verify again."
         return Finding(
-            "staging-failed", "warning", summary, remedy, (node,), action="retest", unproven=True
+            id="staging-failed",
+            severity="warning",
+            summary=summary,
+            remedy=remedy,
+            nodes=(node,),
+            action="retest",
+            unproven=True,
         )
     return garbled(node, "Its answer was not what the command prints.")
 
@@ -41,5 +56,12 @@ def garbled(node: str, reason: str) -> Finding:
     summary = f"{node} answers with garbage, or without end, and was left out of further tests."
     remedy = "Log in to see what it prints, or replace it."
     return Finding(
-        "garbled-output", "warning", summary, remedy, (node,), (reason,), "retest", unproven=True
+        id="garbled-output",
+        severity="warning",
+        summary=summary,
+        remedy=remedy,
+        nodes=(node,),
+        evidence=(reason,),
+        action="retest",
+        unproven=True,
     )

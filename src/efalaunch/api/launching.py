@@ -13,16 +13,16 @@ from efalaunch.api.ours import Replacements, install_conda, introduce
 from efalaunch.api.results import Preview, Result
 from efalaunch.api.variables import with_variables
 from efalaunch.aws.session import Aws
-from efalaunch.cluster.access import open_cluster
-from efalaunch.cluster.deadline import check_armed, set_deadline
-from efalaunch.cluster.launch import check_preflight
-from efalaunch.cluster.launch import launch as launch_plan
-from efalaunch.cluster.plan import LaunchPlan
-from efalaunch.cluster.planning import plan_launch
-from efalaunch.cluster.teardown import tear_down, warn_of_leftovers
-from efalaunch.cluster.trust import share_node_key
+from efalaunch.cluster.connect.access import open_cluster
+from efalaunch.cluster.connect.trust import share_node_key
+from efalaunch.cluster.lifecycle.deadline import check_armed, set_deadline
+from efalaunch.cluster.lifecycle.launch import check_preflight
+from efalaunch.cluster.lifecycle.launch import launch as launch_plan
+from efalaunch.cluster.lifecycle.teardown import tear_down, warn_of_leftovers
+from efalaunch.cluster.plan.planning import plan_launch
+from efalaunch.cluster.plan.request import LaunchPlan
+from efalaunch.errors import AwsError, EfalaunchError
 from efalaunch.model.cluster import Cluster
-from efalaunch.model.errors import AwsError, EfalaunchError
 from efalaunch.model.findings import Finding, verdict_of
 from efalaunch.model.options import (
     MAX_NODES,
@@ -34,8 +34,8 @@ from efalaunch.model.options import (
     require,
 )
 from efalaunch.model.progress import Progress
-from efalaunch.model.text import name_list
 from efalaunch.nccl.runner import Runner
+from efalaunch.util.text import name_list
 
 #: Sees the launch after preflight and before any spend, and raises to call it off.
 Approval = Callable[[Preview], None]
@@ -298,7 +298,9 @@ def _lift_deadline(order: _Order, cluster: Cluster, journal: Journal, custody: _
     try:
         cluster = set_deadline(order.aws, shell, cluster, None)
     except EfalaunchError as error:
-        failure = Finding("deadline-not-lifted", "error", error.message, error.remedy)
+        failure = Finding(
+            id="deadline-not-lifted", severity="error", summary=error.message, remedy=error.remedy
+        )
         order.evidence.notes += [failure, *error.findings]
         raise
     finally:

@@ -7,19 +7,19 @@ from efalaunch.acceptance import conda
 from efalaunch.acceptance.journal import Journal
 from efalaunch.acceptance.merging import merge
 from efalaunch.aws.session import Aws
-from efalaunch.cluster.access import open_cluster
-from efalaunch.cluster.inventory import describe_context, refresh, with_topology
-from efalaunch.cluster.plan import LaunchPlan
-from efalaunch.cluster.replace import replace_nodes
+from efalaunch.cluster.connect.access import open_cluster
+from efalaunch.cluster.lifecycle.inventory import describe_context, refresh, with_topology
+from efalaunch.cluster.lifecycle.replace import replace_nodes
+from efalaunch.cluster.plan.request import LaunchPlan
+from efalaunch.errors import EfalaunchError
 from efalaunch.model.cluster import Cluster, Node
-from efalaunch.model.errors import EfalaunchError
 from efalaunch.model.findings import Finding
 from efalaunch.model.options import AccessOptions
-from efalaunch.model.parallel import fan_out
 from efalaunch.model.progress import Progress
 from efalaunch.model.remote import Shell
-from efalaunch.model.text import name_list, plural
 from efalaunch.nccl.runner import Runner
+from efalaunch.util.parallel import fan_out
+from efalaunch.util.text import name_list, plural
 
 
 def introduce(aws: Aws, cluster: Cluster, journal: Journal) -> Cluster:
@@ -100,4 +100,6 @@ class Replacements:
 
     def _remark(self, id: str, summary: str, remedy: str) -> None:
         self._journal.warn(summary)
-        self._journal.evidence.remarks.append(Finding(id, "warning", summary, remedy))
+        self._journal.evidence.remarks.append(
+            Finding(id=id, severity="warning", summary=summary, remedy=remedy)
+        )

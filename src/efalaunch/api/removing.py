@@ -6,9 +6,9 @@ from typing import Any
 
 from efalaunch.api.variables import with_variables
 from efalaunch.aws.session import Aws
-from efalaunch.cluster.listing import Entry, list_clusters, select_for_removal
-from efalaunch.cluster.teardown import Removal, remove_listed
-from efalaunch.model.errors import ExitCode
+from efalaunch.cluster.lifecycle.listing import Entry, list_clusters, select_for_removal
+from efalaunch.cluster.lifecycle.teardown import Removal, remove_listed
+from efalaunch.errors import ExitCode
 from efalaunch.model.options import AwsOptions, require
 from efalaunch.model.progress import Progress
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from efalaunch.errors import ExitCode
 from efalaunch.model.cluster import Cluster
-from efalaunch.model.errors import ExitCode
 from efalaunch.model.findings import Finding, Verdict
 from efalaunch.model.record import RunRecord
 from efalaunch.report.document import to_json

@@ -10,8 +10,8 @@ from efalaunch.acceptance.campaign import Campaign, Replacer
 from efalaunch.acceptance.estimate import longest_seconds
 from efalaunch.acceptance.evidence import Evidence
 from efalaunch.acceptance.journal import Journal
+from efalaunch.errors import EfalaunchError
 from efalaunch.model.cluster import Node
-from efalaunch.model.errors import EfalaunchError
 from efalaunch.model.options import AwsOptions, Level, VerifyOptions, require
 from efalaunch.model.progress import Progress
 from efalaunch.model.record import RunRecord

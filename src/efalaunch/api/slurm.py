@@ -10,16 +10,16 @@ from efalaunch.acceptance.evidence import Evidence, NodeEntry
 from efalaunch.acceptance.journal import Journal
 from efalaunch.api import running
 from efalaunch.api.results import Result
+from efalaunch.errors import UsageError
 from efalaunch.model.cluster import Node
-from efalaunch.model.errors import UsageError
 from efalaunch.model.findings import Finding
 from efalaunch.model.options import MAX_NODES, VerifyOptions, require
 from efalaunch.model.progress import Progress
-from efalaunch.model.text import name_list
 from efalaunch.nccl.srun import SlurmRunner
 from efalaunch.slurm.allocation import Allocation
 from efalaunch.slurm.partition import SlurmNode, read_partition
 from efalaunch.slurm.programs import locate
+from efalaunch.util.text import name_list
 
 
 def verify_slurm(
@@ -73,7 +73,12 @@ def _set_aside(nodes: Sequence[SlurmNode], evidence: Evidence, *, named: bool) -
             summary = f"{node.name} was not tested: Slurm has it as {node.state}."
             id = "gpus-busy" if node.standing == "busy" else "slurm-unavailable"
             finding = Finding(
-                id, "warning", summary, "Test again when it is idle.", (node.name,), unproven=True
+                id=id,
+                severity="warning",
+                summary=summary,
+                remedy="Test again when it is idle.",
+                nodes=(node.name,),
+                unproven=True,
             )
             evidence.nodes[node.name] = NodeEntry(node.name, node.name, benched=finding)
     if skipped:
@@ -81,7 +86,16 @@ def _set_aside(nodes: Sequence[SlurmNode], evidence: Evidence, *, named: bool) -
             f"Left out, as drained, down or powered off: {name_list(n.name for n in skipped)}."
         )
         states = tuple(f"{node.name}: {node.state}" for node in skipped[:12])
-        evidence.remarks.append(Finding("slurm-skipped", "warning", summary, "", (), states))
+        evidence.remarks.append(
+            Finding(
+                id="slurm-skipped",
+                severity="warning",
+                summary=summary,
+                remedy="",
+                nodes=(),
+                evidence=states,
+            )
+        )
 
 
 def _drain_commands(journal: Journal) -> Iterator[str]:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.model.options import AccessOptions, AwsOptions
 
 Options = TypeVar("Options", AccessOptions, AwsOptions)

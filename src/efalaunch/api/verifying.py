@@ -16,9 +16,9 @@ from efalaunch.model.hardware import known_hardware
 from efalaunch.model.options import AccessOptions, AwsOptions, TargetOptions, VerifyOptions, require
 from efalaunch.model.progress import Progress
 from efalaunch.model.remote import Shell
-from efalaunch.model.text import plural
 from efalaunch.nccl.runner import Runner
 from efalaunch.ssh.hosts import open_hosts, read_hosts
+from efalaunch.util.text import plural
 
 
 def verify(
@@ -69,8 +69,8 @@ def _ours(
     # Imported here, so that testing someone else's hosts needs nothing of AWS.
     from efalaunch.api.ours import introduce
     from efalaunch.aws.session import Aws
-    from efalaunch.cluster.access import open_cluster
-    from efalaunch.cluster.inventory import find_cluster, hardware_of
+    from efalaunch.cluster.connect.access import open_cluster
+    from efalaunch.cluster.lifecycle.inventory import find_cluster, hardware_of
 
     aws = Aws(aws_options)
     cluster = find_cluster(aws, name)
@@ -78,7 +78,15 @@ def _ours(
     if (missing := cluster.count - len(cluster.nodes)) > 0:
         summary = f"{missing} of the cluster's {plural(cluster.count, 'node')} no longer exist."
         remedy = "Launch it again. To test what is left, use --hosts."
-        evidence.notes.append(Finding("nodes-missing", "error", summary, remedy, action="replace"))
+        evidence.notes.append(
+            Finding(
+                id="nodes-missing",
+                severity="error",
+                summary=summary,
+                remedy=remedy,
+                action="replace",
+            )
+        )
     with running.journal_for(evidence, tests, cluster.name, progress) as journal:
         journal.billing(cluster.hourly_usd, now())
         cluster = introduce(aws, cluster, journal)

@@ -9,8 +9,8 @@ from typing import Literal
 from efalaunch.aws.clock import Clock
 from efalaunch.aws.errors import error_code, translated
 from efalaunch.aws.session import Aws
+from efalaunch.errors import EfalaunchError
 from efalaunch.model import tags
-from efalaunch.model.errors import EfalaunchError
 
 SSH_PORT = 22
 # EC2 allows 200 values in a filter.

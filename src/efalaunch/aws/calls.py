@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from efalaunch.aws.errors import error_code, outcome_unknown, translated
 from efalaunch.aws.session import Aws
-from efalaunch.model.errors import EfalaunchError
+from efalaunch.errors import EfalaunchError
 
 Result = TypeVar("Result")
 

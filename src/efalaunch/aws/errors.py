@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
 
-from efalaunch.model.errors import AwsError, CapacityError, EfalaunchError, UsageError
-from efalaunch.model.text import printable
+from efalaunch.errors import AwsError, CapacityError, EfalaunchError, UsageError
+from efalaunch.util.text import printable
 
 DENIED = frozenset(
     {

@@ -11,8 +11,8 @@ import jmespath
 from efalaunch.aws.calls import filters
 from efalaunch.aws.errors import error_code, translated
 from efalaunch.aws.session import Aws
-from efalaunch.model.errors import EfalaunchError, UsageError
-from efalaunch.model.text import natural_key
+from efalaunch.errors import EfalaunchError, UsageError
+from efalaunch.util.text import natural_key
 
 #: As SSM paths and image names spell them, in order of preference.
 _SYSTEMS = {

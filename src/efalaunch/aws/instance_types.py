@@ -9,7 +9,7 @@ from typing import Any, cast
 from efalaunch.aws.calls import filters
 from efalaunch.aws.errors import error_code, translated
 from efalaunch.aws.session import Aws
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.model.hardware import KNOWN_HARDWARE
 
 _ALL_INTERFACES = ("interface", "efa", "efa-only")

@@ -9,8 +9,8 @@ from typing import Any
 from efalaunch.aws.calls import batches, filters, making, tags_of
 from efalaunch.aws.errors import error_code, error_message, translated
 from efalaunch.aws.session import Aws
+from efalaunch.errors import EfalaunchError
 from efalaunch.model import tags
-from efalaunch.model.errors import EfalaunchError
 
 LIVE = ("pending", "running", "stopping", "stopped")
 NOT_TERMINATED = (*LIVE, "shutting-down")

@@ -6,8 +6,8 @@ from typing import Any
 from efalaunch.aws.calls import tag_specifications
 from efalaunch.aws.errors import error_code, translated
 from efalaunch.aws.session import Aws
-from efalaunch.model.errors import EfalaunchError
-from efalaunch.model.parallel import fan_out
+from efalaunch.errors import EfalaunchError
+from efalaunch.util.parallel import fan_out
 
 
 def rehearse(

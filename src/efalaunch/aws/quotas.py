@@ -10,7 +10,7 @@ from efalaunch.aws.calls import filters
 from efalaunch.aws.errors import error_code, translated
 from efalaunch.aws.instance_types import InstanceType
 from efalaunch.aws.session import Aws
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 
 
 @dataclass(frozen=True)

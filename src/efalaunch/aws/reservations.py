@@ -8,8 +8,8 @@ from typing import Any
 from efalaunch.aws.calls import filters, tags_of
 from efalaunch.aws.errors import error_code, translated
 from efalaunch.aws.session import Aws
+from efalaunch.errors import UsageError
 from efalaunch.model.cluster import Market
-from efalaunch.model.errors import UsageError
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from efalaunch.aws.calls import despite_lag, filters, making, tag_specifications, tags_of
+from efalaunch.aws.created import Kind, seen_through
 from efalaunch.aws.errors import error_code, translated
-from efalaunch.aws.made import Kind, seen_through
 from efalaunch.aws.session import Aws
+from efalaunch.errors import EfalaunchError, UsageError
 from efalaunch.model import tags
-from efalaunch.model.errors import EfalaunchError, UsageError
 
 KINDS: tuple[Kind, ...] = ("address", "key-pair", "security-group", "network-interface", "volume")
 

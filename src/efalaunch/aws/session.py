@@ -14,10 +14,10 @@ from botocore.config import Config
 from botocore.utils import parse_timestamp
 
 from efalaunch.aws.clock import Clock
+from efalaunch.aws.created import Made
 from efalaunch.aws.errors import translated
-from efalaunch.aws.made import Made
+from efalaunch.errors import UsageError
 from efalaunch.model.endpoints import stand_in
-from efalaunch.model.errors import UsageError
 from efalaunch.model.options import AwsOptions, require
 from efalaunch.model.version import __version__
 

@@ -16,8 +16,8 @@ from efalaunch.aws.session import Aws
 from efalaunch.aws.stack_plan import InfraOptions, parts_removed, plan_parameters, remedy_for
 from efalaunch.aws.stack_watch import dependants_of, failures_of, settle
 from efalaunch.aws.stacks import StackState, check_format, describe_stack
+from efalaunch.errors import AwsError, EfalaunchError, UsageError
 from efalaunch.model import stacks as names
-from efalaunch.model.errors import AwsError, EfalaunchError, UsageError
 from efalaunch.model.progress import Progress
 
 Change = Literal["created", "updated", "unchanged"]

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Network
 
+from efalaunch.errors import UsageError
 from efalaunch.model import stacks as names
-from efalaunch.model.errors import UsageError
 from efalaunch.model.options import require
 
 _DEFAULTS = {

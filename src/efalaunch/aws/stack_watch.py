@@ -8,11 +8,11 @@ from efalaunch.aws.errors import translated
 from efalaunch.aws.session import Aws
 from efalaunch.aws.stack_plan import Failure
 from efalaunch.aws.stacks import StackState, describe_stack
+from efalaunch.errors import AwsError
 from efalaunch.model import stacks as names
 from efalaunch.model import tags
-from efalaunch.model.durations import format_duration
-from efalaunch.model.errors import AwsError
-from efalaunch.model.text import printable
+from efalaunch.util.durations import format_duration
+from efalaunch.util.text import printable
 
 if TYPE_CHECKING:
     from mypy_boto3_cloudformation.type_defs import StackEventTypeDef

@@ -8,8 +8,8 @@ from botocore.exceptions import ClientError
 
 from efalaunch.aws.errors import error_code, translated
 from efalaunch.aws.session import Aws
+from efalaunch.errors import UsageError
 from efalaunch.model import stacks as names
-from efalaunch.model.errors import UsageError
 
 if TYPE_CHECKING:
     from mypy_boto3_cloudformation.type_defs import StackTypeDef

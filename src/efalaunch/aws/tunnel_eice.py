@@ -19,8 +19,8 @@ from websockets.sync.client import ClientConnection, connect
 
 from efalaunch.aws.errors import translated
 from efalaunch.aws.session import Aws
-from efalaunch.model.errors import AwsError, UsageError
-from efalaunch.model.text import printable
+from efalaunch.errors import AwsError, UsageError
+from efalaunch.util.text import printable
 
 log = logging.getLogger("efalaunch.aws")
 

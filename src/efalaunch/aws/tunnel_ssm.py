@@ -11,7 +11,7 @@ from botocore.config import Config
 
 from efalaunch.aws.errors import translated
 from efalaunch.aws.session import Aws
-from efalaunch.model.errors import EfalaunchError, UsageError
+from efalaunch.errors import EfalaunchError, UsageError
 
 log = logging.getLogger("efalaunch.aws")
 

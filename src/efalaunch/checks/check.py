@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from efalaunch.checks.readings import Answers, Reading, UnknownError
 from efalaunch.model.findings import Action, Finding
 from efalaunch.model.hardware import Hardware
-from efalaunch.model.text import name_list
 from efalaunch.model.toolchain import Toolchain
+from efalaunch.util.text import name_list
 
 K = TypeVar("K", bound=Hashable)
 
@@ -81,22 +81,49 @@ def fault(
     id: str, summary: str, action: Action, remedy: str, evidence: Iterable[str] = ()
 ) -> Finding:
     """An error that lies in the node itself."""
-    return Finding(id, "error", summary, remedy, (), _few(evidence), action, blames=True)
+    return Finding(
+        id=id,
+        severity="error",
+        summary=summary,
+        remedy=remedy,
+        nodes=(),
+        evidence=_few(evidence),
+        action=action,
+        blames=True,
+    )
 
 
 def error(id: str, summary: str, remedy: str, evidence: Iterable[str] = ()) -> Finding:
     """An error for which this node cannot be blamed."""
-    return Finding(id, "error", summary, remedy, (), _few(evidence), "fix")
+    return Finding(
+        id=id,
+        severity="error",
+        summary=summary,
+        remedy=remedy,
+        nodes=(),
+        evidence=_few(evidence),
+        action="fix",
+    )
 
 
 def warning(id: str, summary: str, remedy: str, evidence: Iterable[str] = ()) -> Finding:
     """Worth a look, but no reason to refuse the node."""
-    return Finding(id, "warning", summary, remedy, (), _few(evidence))
+    return Finding(
+        id=id, severity="warning", summary=summary, remedy=remedy, nodes=(), evidence=_few(evidence)
+    )
 
 
 def gap(id: str, summary: str, remedy: str, evidence: Iterable[str] = ()) -> Finding:
     """Evidence that a pass needs is missing."""
-    return Finding(id, "warning", summary, remedy, (), _few(evidence), unproven=True)
+    return Finding(
+        id=id,
+        severity="warning",
+        summary=summary,
+        remedy=remedy,
+        nodes=(),
+        evidence=_few(evidence),
+        unproven=True,
+    )
 
 
 def _few(evidence: Iterable[str]) -> tuple[str, ...]:

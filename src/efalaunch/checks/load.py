@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from functools import lru_cache
 
-from efalaunch.checks import disks, memory, nvlink, pcie, sampler, traffic, xid
+from efalaunch.checks.catalog import disks, memory, nvlink, pcie, sampler, traffic, xid
 from efalaunch.checks.check import readings_of, run_checks
 from efalaunch.checks.judge import subject_of
 from efalaunch.checks.probe import NodeFacts

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
-from efalaunch.checks import (
+from efalaunch.checks.catalog import (
     clock,
     disks,
     efa,

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
 from efalaunch.model.remote import NODE_ROOT
-from efalaunch.model.text import printable
+from efalaunch.util.text import printable
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from efalaunch.checks.readings import Output, whole_number
-from efalaunch.model.text import name_list
+from efalaunch.util.text import name_list
 
 CSV = "--format=csv,noheader,nounits"
 

@@ -7,7 +7,7 @@ import typer
 
 from efalaunch.cli.output import Output, table
 from efalaunch.model.options import AwsOptions
-from efalaunch.model.text import natural_key
+from efalaunch.util.text import natural_key
 
 if TYPE_CHECKING:
     from efalaunch.aws.instance_types import InstanceType
@@ -93,7 +93,7 @@ def types(
 
 
 def _type_json(instance_type: "InstanceType") -> dict[str, Any]:
-    from efalaunch.cluster.layout import hardware_for, layouts_of
+    from efalaunch.cluster.plan.layout import hardware_for, layouts_of
 
     hardware = hardware_for(instance_type)
     return {

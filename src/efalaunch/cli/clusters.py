@@ -9,13 +9,13 @@ import typer
 
 from efalaunch.cli.output import ClusterName, Output, Yes, confirm, on_terminal, table
 from efalaunch.model.cluster import Cluster
-from efalaunch.model.durations import format_duration
 from efalaunch.model.options import AwsOptions, require
-from efalaunch.model.text import name_list, plural
+from efalaunch.util.durations import format_duration
+from efalaunch.util.text import name_list, plural
 
 if TYPE_CHECKING:
     from efalaunch.api.removing import Downed
-    from efalaunch.cluster.listing import Entry
+    from efalaunch.cluster.lifecycle.listing import Entry
 
 
 def ls(aws_options: AwsOptions, output: Output) -> None:
@@ -24,7 +24,7 @@ def ls(aws_options: AwsOptions, output: Output) -> None:
     Example: efalaunch ls --query "clusters[?state=='running'].name"
     """
     from efalaunch.aws.session import Aws
-    from efalaunch.cluster.listing import list_clusters
+    from efalaunch.cluster.lifecycle.listing import list_clusters
 
     aws = Aws(aws_options)
     with output.progress() as progress:
@@ -40,8 +40,8 @@ def status(aws_options: AwsOptions, output: Output, name: ClusterName = None) ->
     Example: efalaunch status train --query "nodes[].address"
     """
     from efalaunch.aws.session import Aws
-    from efalaunch.cluster.inventory import find_cluster
-    from efalaunch.cluster.listing import describe_cluster
+    from efalaunch.cluster.lifecycle.inventory import find_cluster
+    from efalaunch.cluster.lifecycle.listing import describe_cluster
 
     aws = Aws(aws_options)
     cluster, now = find_cluster(aws, name), aws.clock.now()

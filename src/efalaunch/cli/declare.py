@@ -12,7 +12,7 @@ import typer
 from efalaunch.cli import settings
 from efalaunch.cli.ending import guarded
 from efalaunch.cli.output import Output
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.model.options import AwsOptions
 
 Command = Callable[..., int | None]

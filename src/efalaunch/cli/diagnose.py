@@ -12,7 +12,7 @@ import typer
 import efalaunch
 from efalaunch.cli.output import SEVERITY_STYLES, Output, table
 from efalaunch.model.findings import Finding
-from efalaunch.model.text import name_list, plural, printable
+from efalaunch.util.text import name_list, plural, printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

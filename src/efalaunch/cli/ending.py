@@ -12,8 +12,8 @@ from types import FrameType
 
 import typer
 
-from efalaunch.model.errors import EfalaunchError, ExitCode
-from efalaunch.model.text import printable
+from efalaunch.errors import EfalaunchError, ExitCode
+from efalaunch.util.text import printable
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -108,7 +108,7 @@ def _report_bug(error: Exception) -> None:
     import tempfile
     import traceback
 
-    from efalaunch.report.secrets import redact
+    from efalaunch.util.secrets import redact
 
     say(redact(f"Error: efalaunch itself failed: {type(error).__name__}: {error}"))
     for line in getattr(error, "__notes__", ()):

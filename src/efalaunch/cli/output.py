@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.model.findings import Finding
 from efalaunch.model.options import option
-from efalaunch.model.text import printable
+from efalaunch.util.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType

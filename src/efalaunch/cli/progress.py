@@ -10,9 +10,9 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from efalaunch.cli.ending import say
-from efalaunch.model.durations import format_duration
 from efalaunch.model.progress import Progress
-from efalaunch.model.text import printable
+from efalaunch.util.durations import format_duration
+from efalaunch.util.text import printable
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -143,7 +143,7 @@ def _heartbeat(status: Status) -> Iterator[None]:
 
 class _CallLog(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from efalaunch.report.secrets import redact
+        from efalaunch.util.secrets import redact
 
         say(redact(f"{record.name.removeprefix('efalaunch.')}: {record.getMessage()}"))
 

@@ -13,14 +13,14 @@ import typer
 
 from efalaunch.cli.ending import say
 from efalaunch.cli.output import ClusterName, Output, Yes, confirm
+from efalaunch.errors import AwsError, ExitCode, UsageError
 from efalaunch.model.cluster import Cluster
-from efalaunch.model.durations import format_duration, parse_duration
-from efalaunch.model.errors import AwsError, ExitCode, UsageError
 from efalaunch.model.options import AccessOptions, AwsOptions, option, require
-from efalaunch.model.parallel import fan_out
 from efalaunch.model.progress import Progress
 from efalaunch.model.remote import Outcome, Shell
-from efalaunch.model.text import name_list, plural
+from efalaunch.util.durations import format_duration, parse_duration
+from efalaunch.util.parallel import fan_out
+from efalaunch.util.text import name_list, plural
 
 if TYPE_CHECKING:
     from efalaunch.aws.session import Aws
@@ -63,8 +63,8 @@ def ssh(
       efalaunch ssh train --node 3
       efalaunch ssh -- nvidia-smi -L
     """
-    from efalaunch.cluster.access import open_cluster
-    from efalaunch.cluster.commands import choose_nodes, user_command
+    from efalaunch.cluster.connect.access import open_cluster
+    from efalaunch.cluster.connect.commands import choose_nodes, user_command
     from efalaunch.ssh.failure import ConnectError
     from efalaunch.ssh.terminal import attach
 
@@ -103,8 +103,8 @@ def exec_(
       efalaunch exec train -- nvidia-smi -L
       efalaunch exec --node 0-3 -- 'fi_info -p efa | grep -c domain'
     """
-    from efalaunch.cluster.access import open_cluster
-    from efalaunch.cluster.commands import choose_nodes, user_command
+    from efalaunch.cluster.connect.access import open_cluster
+    from efalaunch.cluster.connect.commands import choose_nodes, user_command
 
     name, command = split_command(words or [], sys.argv)
     require("".join(command).strip(), "There is no command to run.", "Put it after `--`.")
@@ -144,8 +144,8 @@ def hostfile(
       efalaunch hostfile train > hosts
       efalaunch hostfile --format deepspeed
     """
-    from efalaunch.cluster.hostfile import render_hostfile, topology_order
-    from efalaunch.cluster.inventory import hardware_of, with_topology
+    from efalaunch.cluster.connect.hostfile import render_hostfile, topology_order
+    from efalaunch.cluster.lifecycle.inventory import hardware_of, with_topology
 
     aws, cluster = _find(aws_options, name)
     nodes = [node for node in with_topology(aws, cluster).nodes if node.state == "running"]
@@ -178,7 +178,7 @@ def allow(
       efalaunch allow train
       efalaunch allow train --ssh-cidr 198.51.100.0/24
     """
-    from efalaunch.cluster.address import allow_caller
+    from efalaunch.cluster.connect.address import allow_caller
 
     aws, cluster = _find(aws_options, name)
     cidr, added = allow_caller(aws, cluster, AccessOptions(ssh_cidr=ssh_cidr, ssh_port=ssh_port))
@@ -208,9 +208,9 @@ def ttl(
       efalaunch ttl +30m
       efalaunch ttl train off
     """
-    from efalaunch.cluster.access import open_cluster
-    from efalaunch.cluster.commands import choose_nodes
-    from efalaunch.cluster.deadline import set_deadline
+    from efalaunch.cluster.connect.access import open_cluster
+    from efalaunch.cluster.connect.commands import choose_nodes
+    from efalaunch.cluster.lifecycle.deadline import set_deadline
 
     name, change = _split_change(words or [])
     aws, cluster = _find(aws_options, name)
@@ -242,7 +242,7 @@ def split_command(words: Sequence[str], argv: Sequence[str]) -> tuple[str | None
 
 def _find(options: AwsOptions, name: str | None) -> "tuple[Aws, Cluster]":
     from efalaunch.aws.session import Aws
-    from efalaunch.cluster.inventory import find_cluster
+    from efalaunch.cluster.lifecycle.inventory import find_cluster
 
     aws = Aws(options)
     return aws, find_cluster(aws, name)
@@ -259,7 +259,7 @@ def _run_labelled(
     shell: Shell, names: Sequence[str], script: str, timeout: float
 ) -> dict[str, Outcome]:
     """Print standard output as it comes, and each node's standard error when it has ended."""
-    from efalaunch.cluster.commands import Lines
+    from efalaunch.cluster.connect.commands import Lines
 
     turn = threading.Lock()
 

@@ -8,8 +8,7 @@ import typer
 
 import efalaunch
 from efalaunch.cli.output import ClusterName, Output, Yes, confirm, console, findings_text
-from efalaunch.model.durations import format_duration
-from efalaunch.model.errors import ExitCode
+from efalaunch.errors import ExitCode
 from efalaunch.model.options import (
     AccessOptions,
     AwsOptions,
@@ -18,7 +17,8 @@ from efalaunch.model.options import (
     TargetOptions,
     VerifyOptions,
 )
-from efalaunch.model.text import plural, printable
+from efalaunch.util.durations import format_duration
+from efalaunch.util.text import plural, printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -8,8 +8,8 @@ from typing import Any
 import typer
 
 from efalaunch.cli.ending import report_error
-from efalaunch.model.errors import UsageError
-from efalaunch.model.tomlfile import read_toml, unknown_key
+from efalaunch.errors import UsageError
+from efalaunch.util.tomlfile import read_toml, unknown_key
 
 FILE_NAME = "efalaunch.toml"
 FORMAT_VERSION = 1

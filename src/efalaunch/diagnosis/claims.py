@@ -9,7 +9,7 @@ from efalaunch.diagnosis.job import TCP_PROVIDERS, Claim, Job, claim, uses_anoth
 from efalaunch.diagnosis.observations import UNNAMED
 from efalaunch.diagnosis.signatures import Signature
 from efalaunch.model.findings import Severity
-from efalaunch.model.text import name_list, plural
+from efalaunch.util.text import name_list, plural
 
 _WHY_NO_EFA = ("plugin-missing", "no-efa-provider", "plugin-init-failed")
 _BY_SPAN: dict[Span, Severity] = {"many nodes": "error", "maybe": "warning", "one node": "info"}

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from efalaunch.diagnosis.observations import Setting
-from efalaunch.model.errors import UsageError
-from efalaunch.model.text import printable, read_text
+from efalaunch.errors import UsageError
+from efalaunch.util.text import printable, read_text
 
 _NAME = r"[A-Za-z_]\w{0,99}"
 _ASSIGNMENT = re.compile(rf"({_NAME})=(.*)", re.DOTALL)

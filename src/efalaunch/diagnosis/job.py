@@ -8,7 +8,7 @@ from efalaunch.diagnosis.observations import UNNAMED, Observations
 from efalaunch.diagnosis.signatures import Signature, causes
 from efalaunch.model.findings import Severity, Transport
 from efalaunch.model.hardware import Hardware
-from efalaunch.model.text import natural_key
+from efalaunch.util.text import natural_key
 
 #: The place in the order of reading of a claim that rests on no single error line.
 LAST = 1 << 62

@@ -8,7 +8,7 @@ from efalaunch.diagnosis.job import LAST, Claim, Job
 from efalaunch.diagnosis.observations import UNNAMED, Observations
 from efalaunch.diagnosis.signatures import STAGES, causes
 from efalaunch.model.findings import SEVERITY_ORDER, Finding, Severity
-from efalaunch.model.text import name_list, natural_key
+from efalaunch.util.text import name_list, natural_key
 
 _MAX_EVIDENCE = 3
 
@@ -85,12 +85,12 @@ def _finding(group: list[Claim], job: Job) -> Finding:
     if cause.id == "collective-timeout":
         details += _silent_hosts(nodes, job)
     return Finding(
-        cause.id,
-        severity,
-        " ".join([cause.summary, *details]),
-        (signature and signature.remedy) or cause.remedy,
-        nodes,
-        tuple(dict.fromkeys(lines))[:_MAX_EVIDENCE],
+        id=cause.id,
+        severity=severity,
+        summary=" ".join([cause.summary, *details]),
+        remedy=(signature and signature.remedy) or cause.remedy,
+        nodes=nodes,
+        evidence=tuple(dict.fromkeys(lines))[:_MAX_EVIDENCE],
         action=(signature and signature.action) or cause.action,
         blames=cause.blames and severity == "error" and bool(nodes),
         count=sum(one.count for one in group) or 1,

@@ -17,10 +17,10 @@ from efalaunch.diagnosis.observations import UNNAMED, Observations
 from efalaunch.diagnosis.settings import judge_settings
 from efalaunch.diagnosis.source import STDIN, LogFile, NotTextError, files_in
 from efalaunch.diagnosis.tables import Table
-from efalaunch.model.errors import ExitCode, UsageError
+from efalaunch.errors import ExitCode, UsageError
 from efalaunch.model.findings import Finding, Transport
 from efalaunch.model.hardware import Hardware
-from efalaunch.model.text import name_list, plural
+from efalaunch.util.text import name_list, plural
 
 SCHEMA_VERSION = 1
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import hyperscan
 
 from efalaunch.diagnosis.origin import STAMP, last_message_start
-from efalaunch.model.text import printable
+from efalaunch.util.text import printable
 
 #: How much of an overlong line is read before and after a key.
 _BEFORE, _AFTER = 2048, 4096

@@ -12,7 +12,7 @@ from efalaunch.diagnosis.job import Job
 from efalaunch.diagnosis.observations import Setting
 from efalaunch.diagnosis.signatures import causes
 from efalaunch.model.findings import Finding, Severity
-from efalaunch.model.text import natural_key, printable
+from efalaunch.util.text import natural_key, printable
 
 _ON = "1|true|yes|on"
 _OFF = "0|false|no|off"
@@ -211,6 +211,12 @@ def _finding(
     hosts = sorted({host for setting in group for host in setting.hosts if host}, key=natural_key)
     evidence = tuple(setting.line for setting in group[:3])
     return Finding(
-        id, severity, printable(summary), remedy, tuple(hosts), evidence, "fix",
+        id=id,
+        severity=severity,
+        summary=printable(summary),
+        remedy=remedy,
+        nodes=tuple(hosts),
+        evidence=evidence,
+        action="fix",
         count=len(hosts) or 1,
-    )  # fmt: skip
+    )

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from efalaunch.diagnosis.origin import last_message_start
-from efalaunch.model.errors import UsageError
-from efalaunch.model.text import encoding_of, natural_key, printable
+from efalaunch.errors import UsageError
+from efalaunch.util.text import encoding_of, natural_key, printable
 
 STDIN = Path("-")
 PIECE_BYTES = 1 << 20

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from difflib import get_close_matches
 
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 
 
 @dataclass(frozen=True)

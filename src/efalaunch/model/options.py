@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from efalaunch.model.durations import parse_duration
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
+from efalaunch.util.durations import parse_duration
 
 MAX_NODES = 1000
 MAX_TEST_TIMEOUT = 86400

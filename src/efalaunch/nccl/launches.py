@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from posixpath import basename
 
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.model.hardware import Hardware
 from efalaunch.model.toolchain import Toolchain
 from efalaunch.nccl.catalog import Benchmark

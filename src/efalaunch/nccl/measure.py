@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 
 from efalaunch.diagnosis.tables import Table
-from efalaunch.model.durations import format_duration
 from efalaunch.model.findings import Finding
 from efalaunch.model.hardware import Hardware
 from efalaunch.model.record import Row, TestStatus
-from efalaunch.model.text import plural
 from efalaunch.nccl.catalog import Benchmark, ceiling
 from efalaunch.nccl.job import JobRecord
 from efalaunch.nccl.thresholds import Floor, Thresholds
+from efalaunch.util.durations import format_duration
+from efalaunch.util.text import plural
 
 # A split test this far above line rate was not carried by the network.
 _IMPOSSIBLE = 1.25
@@ -122,7 +122,14 @@ def _against_floor(job: JobRecord, table: Table, floor: Floor | None) -> Measure
     remedy = "--level standard looks for a slow node; --thresholds sets your own floors."
     if row.busbw >= floor.fail:
         summary = f"The {job.name} test is under the {floor.warn:.1f} GB/s of a healthy cluster."
-        low = Finding("bandwidth-marginal", "warning", summary, remedy, job.nodes, evidence)
+        low = Finding(
+            id="bandwidth-marginal",
+            severity="warning",
+            summary=summary,
+            remedy=remedy,
+            nodes=job.nodes,
+            evidence=evidence,
+        )
         return Measurement("ok", low, row.busbw)
     summary = (
         f"The {job.name} test reached {row.busbw:.1f} GB/s, under its {kind}floor of "
@@ -137,11 +144,28 @@ def _rows(table: Table) -> tuple[Row, ...]:
 
 
 def _error(job: JobRecord, id: str, summary: str, remedy: str, lines: tuple[str, ...]) -> Finding:
-    return Finding(id, "error", summary, remedy, job.nodes, lines, action="fix")
+    return Finding(
+        id=id,
+        severity="error",
+        summary=summary,
+        remedy=remedy,
+        nodes=job.nodes,
+        evidence=lines,
+        action="fix",
+    )
 
 
 def _unproven(
     job: JobRecord, id: str, summary: str, remedy: str, lines: tuple[str, ...]
 ) -> Measurement:
-    finding = Finding(id, "warning", summary, remedy, job.nodes, lines, "retest", unproven=True)
+    finding = Finding(
+        id=id,
+        severity="warning",
+        summary=summary,
+        remedy=remedy,
+        nodes=job.nodes,
+        evidence=lines,
+        action="retest",
+        unproven=True,
+    )
     return Measurement("unproven", finding)

@@ -3,7 +3,7 @@
 from efalaunch.diagnosis.hosts import HostEvidence
 from efalaunch.model.findings import Finding
 from efalaunch.model.hardware import Hardware
-from efalaunch.model.text import name_list
+from efalaunch.util.text import name_list
 
 
 def faults_in(
@@ -12,7 +12,16 @@ def faults_in(
     """What the log shows to be wrong with the node, however the job ended."""
 
     def fault(id: str, summary: str, remedy: str) -> Finding:
-        return Finding(id, "error", summary, remedy, (node,), log.proof[:3], "fix", blames=True)
+        return Finding(
+            id=id,
+            severity="error",
+            summary=summary,
+            remedy=remedy,
+            nodes=(node,),
+            evidence=log.proof[:3],
+            action="fix",
+            blames=True,
+        )
 
     if log.transport not in ("efa", "unknown"):
         used = name_list(sorted(log.providers - {"efa"}) or sorted(log.networks)) or log.transport

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.model.hardware import Hardware
-from efalaunch.model.tomlfile import read_toml, unknown_key
 from efalaunch.nccl.catalog import BENCHMARKS, Benchmark, link_rate
+from efalaunch.util.tomlfile import read_toml, unknown_key
 
 FORMAT_VERSION = 1
 

@@ -88,15 +88,37 @@ def judge_result(
     if "error" in result:
         summary = f"PyTorch failed: {str(result['error'])[:200]}"
         remedy = "Check the environment that --python names, or skip this with --python none."
-        return [Finding("pytorch-failed", "error", summary, remedy, (node,), action="fix")]
+        return [
+            Finding(
+                id="pytorch-failed",
+                severity="error",
+                summary=summary,
+                remedy=remedy,
+                nodes=(node,),
+                action="fix",
+            )
+        ]
     if result.get("correct") is False:
         summary = "PyTorch's all-reduce computed wrong values."
-        return [Finding("wrong-results", "error", summary, "Do not train here.", (node,))]
+        return [
+            Finding(
+                id="wrong-results",
+                severity="error",
+                summary=summary,
+                remedy="Do not train here.",
+                nodes=(node,),
+            )
+        ]
     if result.get("correct") is not True or result.get("world") != nodes:
         summary = f"{node} did not report the result of PyTorch's all-reduce."
         return [
             Finding(
-                "pytorch-unproven", "warning", summary, "Run verify again.", (node,), unproven=True
+                id="pytorch-unproven",
+                severity="warning",
+                summary=summary,
+                remedy="Run verify again.",
+                nodes=(node,),
+                unproven=True,
             )
         ]
 
@@ -123,10 +145,28 @@ def judge_result(
     torch = f"PyTorch {str(result.get('torch'))[:40]}"
     if not differing:
         summary = f"{torch} loads the system's NCCL, plugin and libfabric."
-        return [Finding("pytorch-stack", "info", summary, "", (node,), tuple(evidence))]
+        return [
+            Finding(
+                id="pytorch-stack",
+                severity="info",
+                summary=summary,
+                remedy="",
+                nodes=(node,),
+                evidence=tuple(evidence),
+            )
+        ]
     summary = f"{torch} does not load the system's {', '.join(differing)}."
     remedy = "The bandwidth here was measured with the system's libraries, so training may differ."
-    return [Finding("pytorch-own-stack", "warning", summary, remedy, (node,), tuple(evidence))]
+    return [
+        Finding(
+            id="pytorch-own-stack",
+            severity="warning",
+            summary=summary,
+            remedy=remedy,
+            nodes=(node,),
+            evidence=tuple(evidence),
+        )
+    ]
 
 
 def _loaded(result: dict[str, Any], key: str) -> str | None:

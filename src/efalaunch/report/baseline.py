@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.model.findings import Finding, worst_first
 from efalaunch.model.record import RunRecord
-from efalaunch.model.text import name_list, plural
 from efalaunch.report import digest
 from efalaunch.report.digest import BASELINE_PREFIX, Bandwidth
 from efalaunch.report.words import moment, rate, size
+from efalaunch.util.text import name_list, plural
 
 #: A change in bandwidth within this share counts as noise. Provisional, like the floors.
 NOISE_MARGIN = 0.05
@@ -112,38 +112,39 @@ def _bandwidth(
     noise = f"the {margin * 100:g}% noise margin"
     for change in slower:
         yield Finding(
-            "baseline-slower",
-            "error",
-            f"{change.name} is {-change.share:.1%} slower than the baseline: "
+            id="baseline-slower",
+            severity="error",
+            summary=f"{change.name} is {-change.share:.1%} slower than the baseline: "
             f"{rate(change.now)} against {rate(change.before)} GB/s, beyond {noise}.",
-            "Look at what changed since the baseline, or run again to rule out noise.",
+            remedy="Look at what changed since the baseline, or run again to rule out noise.",
             evidence=(str(change),),
             action="retest",
         )
     if changes:
         yield Finding(
-            "baseline-bandwidth",
-            "info",
-            f"Against the run of {moment(baseline.started_at)}: {len(slower)} slower, "
+            id="baseline-bandwidth",
+            severity="info",
+            summary=f"Against the run of {moment(baseline.started_at)}: {len(slower)} slower, "
             f"{len(faster)} faster, {len(changes) - len(slower) - len(faster)} within {noise}.",
             evidence=tuple(map(str, changes)),
         )
     if skipped or not changes:
         names = name_list(line.partition(":")[0] for line in skipped)
         yield Finding(
-            "baseline-not-compared",
-            "warning",
-            f"{names if changes else 'Bandwidth'} could not be compared with the baseline.",
-            "Give a baseline of the same level and node count.",
+            id="baseline-not-compared",
+            severity="warning",
+            summary=f"{names if changes else 'Bandwidth'} could not be compared with the baseline.",
+            remedy="Give a baseline of the same level and node count.",
             evidence=tuple(skipped) or ("The baseline has no bandwidth figures.",),
             unproven=not changes,
         )
     if digest.standing(baseline) != "pass":
         yield Finding(
-            "baseline-not-a-pass",
-            "warning",
-            f"The baseline's own verdict is {digest.standing(baseline)}, so it may set a low bar.",
-            "Give a baseline that passed.",
+            id="baseline-not-a-pass",
+            severity="warning",
+            summary=f"The baseline's own verdict is {digest.standing(baseline)}, so it may "
+            "set a low bar.",
+            remedy="Give a baseline that passed.",
         )
 
 
@@ -167,17 +168,17 @@ def _new_findings(record: RunRecord, baseline: RunRecord) -> Iterator[Finding]:
     ]
     if new:
         yield Finding(
-            "baseline-new-findings",
-            new[0].severity,
-            f"New since the baseline: {name_list(finding.id for finding in new)}.",
-            "Follow each finding's own remedy.",
+            id="baseline-new-findings",
+            severity=new[0].severity,
+            summary=f"New since the baseline: {name_list(finding.id for finding in new)}.",
+            remedy="Follow each finding's own remedy.",
             evidence=tuple(f"{finding.id}: {finding.summary}" for finding in new),
         )
     if gone := [finding for name, finding in before.items() if name not in now]:
         yield Finding(
-            "baseline-findings-gone",
-            "info",
-            f"No longer seen: {name_list(finding.id for finding in gone)}.",
+            id="baseline-findings-gone",
+            severity="info",
+            summary=f"No longer seen: {name_list(finding.id for finding in gone)}.",
             evidence=tuple(f"{finding.id}: {finding.summary}" for finding in gone),
         )
 
@@ -191,7 +192,9 @@ def _software(record: RunRecord, baseline: RunRecord) -> Iterator[Finding]:
     ]
     if changed:
         summary = f"Versions changed: {name_list(changed)}."
-        yield Finding("baseline-versions", "info", summary, evidence=tuple(changed))
+        yield Finding(
+            id="baseline-versions", severity="info", summary=summary, evidence=tuple(changed)
+        )
     for name, label, keys in (
         ("baseline-image", "image", ("image_id", "image_name")),
         ("baseline-place", "place", ("region", "zone_id")),
@@ -199,7 +202,7 @@ def _software(record: RunRecord, baseline: RunRecord) -> Iterator[Finding]:
         known = [key for key in keys if baseline.context.get(key) and record.context.get(key)]
         old, new = (" ".join(run.context[key] for key in known) for run in (baseline, record))
         if old != new:
-            yield Finding(name, "info", f"The {label} changed: {old} -> {new}.")
+            yield Finding(id=name, severity="info", summary=f"The {label} changed: {old} -> {new}.")
 
 
 def _versions(record: RunRecord) -> dict[str, str]:

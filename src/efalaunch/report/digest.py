@@ -8,8 +8,8 @@ from statistics import median
 
 from efalaunch.model.findings import Finding, Verdict, worst_first
 from efalaunch.model.record import NodeRecord, RunRecord, Scope, TestRecord, TestStatus
-from efalaunch.model.text import plural
 from efalaunch.report.words import action, duration, measured, money, rate
+from efalaunch.util.text import plural
 
 #: The start of the id of every finding that compares two runs.
 BASELINE_PREFIX = "baseline-"

@@ -8,11 +8,11 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.model.record import RunRecord
 from efalaunch.model.shapes import MisshapenError, reader_of
 from efalaunch.report.digest import standing
-from efalaunch.report.secrets import REDACTED, is_secret_name, redact
+from efalaunch.util.secrets import REDACTED, is_secret_name, redact
 
 SCHEMA_VERSION = 1
 

@@ -12,13 +12,13 @@ from typing import BinaryIO
 from urllib.parse import quote
 from uuid import uuid4
 
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.model.record import RunRecord
-from efalaunch.model.text import read_text
 from efalaunch.report.document import from_json, to_json
 from efalaunch.report.junit import render_junit
 from efalaunch.report.page import render_page
 from efalaunch.report.summary import render_summary
+from efalaunch.util.text import read_text
 
 RUNS = Path("efalaunch-runs")
 #: Created exclusively, so that of two runs given one folder only one goes on.

@@ -11,8 +11,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from efalaunch.model.findings import Finding, worst_first
 from efalaunch.model.record import NodeRecord, RunRecord
-from efalaunch.model.text import natural_key, plural
 from efalaunch.report import charts, digest, words
+from efalaunch.util.text import natural_key, plural
 
 MAX_BYTES = 2_900_000
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from efalaunch.model.findings import Finding, worst_first
 from efalaunch.model.record import RunRecord
-from efalaunch.model.text import plural
 from efalaunch.report import digest
 from efalaunch.report.words import action, node_ranges, one_line, rate
+from efalaunch.util.text import plural
 
 #: GitHub refuses a job summary over 1 MiB, and a comment over 64 KiB. This fits both.
 MAX_BYTES = 60_000

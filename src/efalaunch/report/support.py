@@ -13,8 +13,8 @@ from efalaunch.model.record import RunRecord
 from efalaunch.report.case import Case, case_of
 from efalaunch.report.document import to_json
 from efalaunch.report.folder import file_name, replacing
-from efalaunch.report.secrets import redact
 from efalaunch.report.ticket import render_details, render_ticket
+from efalaunch.util.secrets import redact
 
 ARCHIVE = "support-bundle.tar.gz"
 TICKET = "support-ticket.txt"

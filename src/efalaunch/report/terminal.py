@@ -10,10 +10,10 @@ from rich.console import Group
 from rich.text import Text
 
 from efalaunch.model.record import RunRecord
-from efalaunch.model.text import plural, printable
 from efalaunch.report import digest
 from efalaunch.report.digest import Bandwidth, Problem
 from efalaunch.report.words import node_ranges, one_line, rate
+from efalaunch.util.text import plural, printable
 
 #: One row of a 24-row screen is left for the prompt.
 MAX_ROWS = 23

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from efalaunch.model.record import NodeRecord, RunRecord, TestRecord
-from efalaunch.model.text import name_list, plural
 from efalaunch.report import digest
 from efalaunch.report.case import Case
 from efalaunch.report.words import (
@@ -16,6 +15,7 @@ from efalaunch.report.words import (
     rate,
     size,
 )
+from efalaunch.util.text import name_list, plural
 
 #: The most that the Support API's CreateCase takes in communicationBody.
 MAX_CHARACTERS = 8000

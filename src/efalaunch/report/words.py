@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from itertools import groupby
 from typing import TypeGuard
 
-from efalaunch.model.durations import format_duration
 from efalaunch.model.findings import Finding
-from efalaunch.model.text import natural_key, printable
-from efalaunch.report.secrets import redact
+from efalaunch.util.durations import format_duration
+from efalaunch.util.secrets import redact
+from efalaunch.util.text import natural_key, printable
 
 #: What a test's status means to a reader.
 TEST_STATUS = {

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from efalaunch.model.errors import UsageError
-from efalaunch.model.text import name_list
+from efalaunch.errors import UsageError
 from efalaunch.slurm.programs import ask
+from efalaunch.util.text import name_list
 
 Standing = Literal["idle", "busy", "silent", "out-of-service", "powered-down"]
 

@@ -12,10 +12,10 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from efalaunch.model.durations import format_duration
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.model.remote import MAX_OUTPUT_BYTES, Outcome, Trouble
-from efalaunch.model.text import printable
+from efalaunch.util.durations import format_duration
+from efalaunch.util.text import printable
 
 log = logging.getLogger("efalaunch.slurm")
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import paramiko
 
-from efalaunch.model.errors import UsageError
-from efalaunch.model.text import read_text
+from efalaunch.errors import UsageError
+from efalaunch.util.text import read_text
 
 USER_CONFIG = Path("~/.ssh/config")
 SYSTEM_CONFIG = Path("/etc/ssh/ssh_config")

@@ -5,16 +5,16 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from efalaunch.errors import UsageError
 from efalaunch.model.cluster import Node
-from efalaunch.model.errors import UsageError
 from efalaunch.model.options import MAX_NODES, AccessOptions
 from efalaunch.model.progress import Progress
-from efalaunch.model.text import read_text
 from efalaunch.ssh.addresses import Address, TooManyHostsError, expand_ranges, parse_address
 from efalaunch.ssh.fleet import Fleet
 from efalaunch.ssh.identity import Keyring
 from efalaunch.ssh.resolver import Resolver
 from efalaunch.ssh.scope import Scope
+from efalaunch.util.text import read_text
 
 log = logging.getLogger("efalaunch.ssh")
 

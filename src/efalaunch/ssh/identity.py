@@ -12,8 +12,8 @@ from pathlib import Path
 import paramiko
 from paramiko.agent import AgentSSH
 
-from efalaunch.model.errors import UsageError
-from efalaunch.model.text import name_list, read_text
+from efalaunch.errors import UsageError
+from efalaunch.util.text import name_list, read_text
 
 _MAX_KEY_BYTES = 1 << 16
 _AGENT_TIMEOUT = 30

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import paramiko
 
-from efalaunch.model.text import read_text
 from efalaunch.ssh.failure import ConnectError
+from efalaunch.util.text import read_text
 
 _MAX_FILE_BYTES = 64 << 20
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import paramiko
 
-from efalaunch.model.errors import UsageError
+from efalaunch.errors import UsageError
 from efalaunch.model.options import AccessOptions
 from efalaunch.ssh.addresses import Address, parse_address
 from efalaunch.ssh.carriers import HOSTS_PER_JUMP, Direct, Jump, Tunnel

@@ -9,9 +9,9 @@ from contextlib import suppress
 import paramiko
 from paramiko.common import cMSG_CHANNEL_REQUEST
 
-from efalaunch.model.durations import format_duration
 from efalaunch.model.remote import MAX_OUTPUT_BYTES, Outcome, Trouble
 from efalaunch.ssh.link import BROKEN
+from efalaunch.util.durations import format_duration
 
 #: All that the login shell sees, so it may be bash, zsh, csh or fish.
 COMMAND = "exec sh -s"

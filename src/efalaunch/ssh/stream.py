@@ -13,8 +13,8 @@ from contextlib import suppress
 
 from paramiko import Channel
 
-from efalaunch.model.text import printable
 from efalaunch.ssh.failure import ConnectError
+from efalaunch.util.text import printable
 
 #: How often a quiet connection is pinged. AWS forgets idle flows after as little as 350 seconds.
 KEEPALIVE = 15.0

@@ -1,0 +1,1 @@
+"""The subjects of the node checks, one to a module."""

@@ -1,0 +1,1 @@
+"""Reach the nodes of a cluster: routes, keys and trust."""

@@ -1,0 +1,1 @@
+"""Launch, find, change and remove clusters."""

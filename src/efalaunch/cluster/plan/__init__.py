@@ -1,0 +1,1 @@
+"""What a launch will do, and whether it should. Nothing here creates anything."""

@@ -1,0 +1,1 @@
+"""Text, durations, threads and redaction: plumbing that knows nothing of clusters."""
