@@ -29,6 +29,8 @@ class Finding:
     unproven: bool = False
     #: How many times it was seen, where repeats were merged.
     count: int = 1
+    #: --waive named it, so it is a warning that blames nobody.
+    waived: bool = False
 
     def to_json(self) -> dict[str, Any]:
         """The published form."""

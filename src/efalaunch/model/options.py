@@ -178,6 +178,9 @@ class JudgeOptions:
         default=None, metadata=option("A TOML file of bandwidth floors.", "FILE")
     )
     strict: bool = field(default=False, metadata=option("Let warnings fail the run."))
+    waive: tuple[str, ...] = field(
+        default=(), metadata=option("Let this finding only warn; repeatable.", "ID")
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

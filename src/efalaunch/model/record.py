@@ -48,6 +48,8 @@ class NodeRecord:
     gpus: tuple[Gpu, ...] = ()
     efa_devices: tuple[str, ...] = ()
     replaced_by: str | None = None
+    #: The ids of the findings for which it was replaced or removed.
+    replaced_for: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
