@@ -160,3 +160,12 @@ def test_gpudirect_off_on_infiniband_is_only_mentioned(diagnose):
 def test_a_plugin_that_fails_before_selecting_a_provider_got_none(diagnose):
     assert ids(diagnose(FAILED)) == ["plugin-init-failed", "no-efa-provider"]
     assert ids(diagnose(SELECTED + FAILED)) == ["plugin-init-failed"]
+
+
+def test_a_log_is_cited_by_the_name_given_and_its_proof_can_be_bare(tmp_path):
+    path = tmp_path / "a: b.log"
+    path.write_text(warn("Something new") + process())
+    reading = read_log(path, "n", name="nodes/n.log", bare_proof=True)
+    assert reading.findings[0].evidence[0].startswith("nodes/n.log:1: gpu-0:")
+    assert reading.hosts["n"].proof[0] == info("NET/OFI Initializing aws-ofi-nccl 1.16.3").strip()
+    assert read_log(path, "n").hosts["n"].proof[0].startswith(f"{path}:5: gpu-0:")

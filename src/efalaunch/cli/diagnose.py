@@ -156,7 +156,7 @@ def _tables(result: "Diagnosis") -> str:
             len(run.rows),
             f"{run.peak_busbw:.2f} GB/s",
             _size(max(run.rows, key=lambda row: row.busbw).size),
-            run.peak_line.partition(": ")[0],
+            run.peak_place,
         )
         for run in result.tables
         if run.rows

@@ -55,8 +55,8 @@ def combined(transports: Iterable[Transport]) -> Transport:
     return "mixed" if len(known) > 1 else next(iter(known), "unknown")
 
 
-def evidence_of(host: Host, seen: Observations) -> HostEvidence:
-    """Sum up one host."""
+def evidence_of(host: Host, seen: Observations, bare_proof: bool = False) -> HostEvidence:
+    """Sum up one host. With `bare_proof`, its proof comes without file and line."""
     everyone = host.processes.values()
     named = [process for pid, process in host.processes.items() if pid]
     proof = [
@@ -66,6 +66,7 @@ def evidence_of(host: Host, seen: Observations) -> HostEvidence:
         *host.said("gdr channel").values(),
         *host.said("completed").values(),
     ]
+    lines = (line.text if bare_proof else str(line) for line in proof)
     transport = _transport(host, seen)
     return HostEvidence(
         transport=transport,
@@ -81,7 +82,7 @@ def evidence_of(host: Host, seen: Observations) -> HostEvidence:
         plugin_version=next(iter(host.said("plugin")), None),
         libfabric_version=next(iter(host.said("libfabric")), None),
         peer_instance_ids=tuple(host.said("peer")),
-        proof=tuple(dict.fromkeys(proof)) if transport == "efa" else (),
+        proof=tuple(dict.fromkeys(lines)) if transport == "efa" else (),
     )
 
 

@@ -39,10 +39,12 @@ def claim(id: str, host: str, lines: Iterable[str], detail: str = "") -> Claim:
 class Job:
     """The observations, with each host summed up."""
 
-    def __init__(self, seen: Observations, hardware: Hardware | None) -> None:
+    def __init__(
+        self, seen: Observations, hardware: Hardware | None, bare_proof: bool = False
+    ) -> None:
         self.seen, self.hardware = seen, hardware
         names = sorted(seen.hosts, key=natural_key)
-        self.hosts: dict[str, HostEvidence] = {n: evidence_of(seen.hosts[n], seen) for n in names}
+        self.hosts = {name: evidence_of(seen.hosts[name], seen, bare_proof) for name in names}
         self.transport = combined(host.transport for host in self.hosts.values())
         self._said: dict[str, dict[str, list[str]]] = {}
         networked = sum(1 for n, h in self.hosts.items() if n and (h.networks or h.providers))

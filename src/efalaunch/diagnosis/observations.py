@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from efalaunch.diagnosis.citation import Citation
 from efalaunch.diagnosis.origin import host_in, host_in_prefix, rank_in_prefix
 from efalaunch.diagnosis.scanner import Message
 from efalaunch.diagnosis.signatures import Signature
@@ -38,7 +39,7 @@ class Host:
     name: str
     processes: dict[str, Process] = field(default_factory=dict)
     #: For each kind of fact, its values, each with the first line that gave it.
-    facts: dict[str, dict[str, str]] = field(default_factory=dict)
+    facts: dict[str, dict[str, Citation]] = field(default_factory=dict)
     #: The most nodes and ranks in any of its communicators; 0 if never stated.
     nodes: int = 0
     ranks: int = 0
@@ -51,7 +52,7 @@ class Host:
         if value not in values and len(values) < 16:
             values[value] = message.cite(value)
 
-    def said(self, kind: str) -> dict[str, str]:
+    def said(self, kind: str) -> dict[str, Citation]:
         """The values of one kind, each with its first line."""
         return self.facts.get(kind, {})
 

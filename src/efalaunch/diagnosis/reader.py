@@ -80,18 +80,26 @@ class Diagnosis(Reading):
         }
 
 
-def read_log(path: Path, host: str | None = None, *, hardware: Hardware | None = None) -> Reading:
+def read_log(
+    path: Path,
+    host: str | None = None,
+    *,
+    hardware: Hardware | None = None,
+    name: str | None = None,
+    bare_proof: bool = False,
+) -> Reading:
     """Read one log. Every line is put down to `host`, if given, which is then always in `hosts`.
 
     With `hardware`, running without GPUDirect RDMA is an error on types that have it and is not
-    mentioned on the others. Settings are not judged. Raises UsageError for a missing or binary
-    file.
+    mentioned on the others. Lines are cited as `name:line: text`, by default with the path for a
+    name; with `bare_proof`, each host's proof is the text alone. Settings are not judged. Raises
+    UsageError for a missing or binary file.
     """
     collector = Collector(host)
     if host:
         collector.seen.host(host)
-    collector.read(LogFile(path))
-    job = Job(collector.seen, hardware)
+    collector.read(LogFile(path, name))
+    job = Job(collector.seen, hardware, bare_proof)
     return Reading(judge(job), collector.seen.tables.tables, _named_hosts(job))
 
 

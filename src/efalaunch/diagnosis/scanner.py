@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import hyperscan
 
+from efalaunch.diagnosis.citation import Citation, cite
 from efalaunch.diagnosis.origin import STAMP, last_message_start
-from efalaunch.util.text import printable
 
 #: How much of an overlong line is read before and after a key.
 _BEFORE, _AFTER = 2048, 4096
-_MAX_QUOTE = 600
 _NEWLINE, _BRACKET = b"\n["
 
 _MAX_SPELLINGS = 30_000
@@ -47,14 +46,9 @@ class Message:
         """Its line number."""
         return self._piece.line_at(self._offset)
 
-    def cite(self, around: str = "") -> str:
+    def cite(self, around: str = "") -> Citation:
         """`file:line: text`, safe to print, and shortened to keep `around` in view."""
-        text = self.text
-        if len(text) > _MAX_QUOTE:
-            start = max(0, min(text.find(around) - 200, len(text) - _MAX_QUOTE))
-            more = len(text) > start + _MAX_QUOTE
-            text = "..." * bool(start) + text[start : start + _MAX_QUOTE] + "..." * more
-        return f"{self._piece.name}:{self.line}: {printable(text).strip()}"
+        return cite(f"{self._piece.name}:{self.line}", self.text, around)
 
 
 class Repeats:

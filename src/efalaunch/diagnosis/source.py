@@ -62,9 +62,11 @@ def files_in(folder: Path) -> list[Path]:
 class LogFile:
     """One log, read once from start to end."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, name: str | None = None) -> None:
         self.path = path
-        self.name = "<stdin>" if path == STDIN else " ".join(printable(str(path)).splitlines())
+        name = name or ("<stdin>" if path == STDIN else str(path))
+        #: What evidence calls it.
+        self.name = " ".join(printable(name).splitlines())
         #: Why a compressed log could not be read to its end, if so.
         self.damage: str | None = None
 

@@ -104,6 +104,8 @@ class Table:
     has_header: bool = False
     peak_busbw: float | None = None
     peak_line: str = ""
+    #: The file and line number of `peak_line`.
+    peak_place: str = ""
     #: How many rows had wrong values, and the first of them.
     wrong_rows: int = 0
     wrong_line: str = ""
@@ -216,7 +218,8 @@ class TableReader:
         else:
             self.rows_dropped += 1
         if table.peak_busbw is None or row.busbw > table.peak_busbw:
-            table.peak_busbw, table.peak_line = row.busbw, message.cite()
+            line = message.cite()
+            table.peak_busbw, table.peak_line, table.peak_place = row.busbw, line, line.place
         if row.wrong:
             table.wrong_rows += 1
             table.wrong_line = table.wrong_line or message.cite()
