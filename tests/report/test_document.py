@@ -20,7 +20,7 @@ RECORDS = {
     "inconclusive": records.inconclusive(),
     "replaced": records.replaced(),
     "empty": records.empty(),
-    "awkward": records.awkward(),
+    "awkward": records.awkward(records.AWKWARD.replace("\ud800", "")),
 }
 
 
@@ -71,7 +71,7 @@ def test_keys_from_a_later_release_are_ignored():
     [
         ({"schema_version": 2}, "schema version 2.*Upgrade efalaunch"),
         ({"schema_version": "1"}, "not an efalaunch report"),
-        ({"verdict": "fine"}, "verdict should be one of pass, fail, inconclusive"),
+        ({"verdict": "fine"}, "verdict should be 'pass', 'fail' or 'inconclusive'"),
         ({"nodes": [{"name": "a"}]}, r"nodes\[0\].instance_id is missing"),
         ({"started_at": "noon"}, "started_at should be an ISO 8601 time"),
     ],
@@ -105,3 +105,18 @@ def test_an_edited_document_is_refused_or_rendered(tmp_path_factory, data):
     write_reports(record, folder)
     write_support_bundle(record, folder)
     assert ending(record, folder, 80).renderables
+
+
+def test_half_a_surrogate_pair_is_written_and_read():
+    record = records.run(2, cluster="a\udcff", context={"k\udcff": "v\udcff"})
+    back = from_json(json.loads(json.dumps(to_json(record))))
+    assert (back.cluster, back.context) == ("a\udcff", {"k?": "v\udcff"})
+
+
+def test_a_report_from_before_waivers_validates_and_loads():
+    document = to_json(RECORDS["replaced"])
+    for node in document["nodes"]:
+        del node["replaced_for"]
+    del document["findings"][0]["waived"]
+    Draft202012Validator(schema()).validate(document)
+    assert from_json(document) == RECORDS["replaced"]

@@ -54,7 +54,7 @@ def test_a_copied_run_is_not_overwritten(tmp_path):
 @pytest.mark.parametrize("out", ["file", "file/below", "x" * 300, "~no-such-user/x"])
 def test_a_folder_that_cannot_be_made_is_refused(out):
     Path("file").touch()
-    with pytest.raises(UsageError, match="Cannot make the run folder"):
+    with pytest.raises(UsageError, match=r"Cannot make the run folder|no user's home|NUL"):
         create_run_folder(Path(out), "x")
 
 

@@ -18,7 +18,8 @@ from efalaunch.report.document import from_json, to_json
 from efalaunch.report.junit import render_junit
 from efalaunch.report.page import render_page
 from efalaunch.report.summary import render_summary
-from efalaunch.util.text import read_text
+from efalaunch.util.jsondata import read_json
+from efalaunch.util.paths import expand_path
 
 RUNS = Path("efalaunch-runs")
 #: Created exclusively, so that of two runs given one folder only one goes on.
@@ -31,7 +32,7 @@ _SIGNS_OF_A_RUN = (CLAIM, "report.json", "run.json")
 def create_run_folder(out: Path | None, label: str) -> Path:
     """Claim `out`, or a new folder under ./efalaunch-runs, for one run alone."""
     try:
-        folder = _new_folder(label) if out is None else out.expanduser()
+        folder = _new_folder(label) if out is None else expand_path(out)
         folder.mkdir(parents=True, exist_ok=True)
         if any(os.path.lexists(folder / name) for name in _SIGNS_OF_A_RUN):
             raise _taken(folder)
@@ -39,7 +40,7 @@ def create_run_folder(out: Path | None, label: str) -> Path:
             (folder / CLAIM).touch(exist_ok=False)
         except FileExistsError:
             raise _taken(folder) from None
-    except (OSError, RuntimeError, ValueError) as error:
+    except (OSError, ValueError) as error:
         reason = "it is a file" if isinstance(error, FileExistsError) else _reason(error)
         raise UsageError(
             f"Cannot make the run folder {out or RUNS}: {reason}.",
@@ -121,7 +122,7 @@ def _reason(error: Exception) -> str:
 
 def load_record(folder: Path) -> RunRecord:
     """The record in a run folder. The path of its report.json, or of a copy, does as well."""
-    given = Path(os.path.expanduser(folder))  # noqa: PTH111 (pathlib raises for an unknown user)
+    given = expand_path(folder)
     path = given / "report.json"
     if os.path.isfile(given):  # noqa: PTH113 (pathlib raises for a name that is too long)
         path = given.with_name("report.json") if given.name == "report.html" else given
@@ -130,10 +131,4 @@ def load_record(folder: Path) -> RunRecord:
             f"There is no run in {folder}: {path.name} is missing.",
             f"Give a run folder, such as one of those under {RUNS}/.",
         )
-    try:
-        document = json.loads(read_text(path, "report", MAX_REPORT_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise UsageError(
-            f"{path} is not valid JSON: {error}.", "Give a run folder as efalaunch wrote it."
-        ) from None
-    return from_json(document, str(path))
+    return from_json(read_json(path, "report", MAX_REPORT_BYTES), str(path))

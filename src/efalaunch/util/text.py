@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from efalaunch.errors import UsageError
+from efalaunch.util.paths import expand_path
 
 MAX_TEXT_FILE_BYTES = 8 << 20
 
@@ -42,7 +43,7 @@ def encoding_of(head: bytes) -> str:
 def read_text(path: Path, what: str, limit: int = MAX_TEXT_FILE_BYTES) -> str:
     """A small file as clean text with LF line ends, however it was saved. `what` names it."""
     try:
-        with path.expanduser().open("rb") as file:
+        with expand_path(path).open("rb") as file:
             data = file.read(limit + 1)
     except OSError as error:
         raise UsageError(
