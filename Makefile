@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 install = $(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt -e '.[$(1)]' \
 	|| $(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e '.[$(1)]'
 
-.PHONY: help demo test lint templates bench setup constraints
+.PHONY: help demo test test-real lint templates bench setup constraints
 .DELETE_ON_ERROR:
 
 help: ## List the targets
@@ -25,7 +25,10 @@ demo: $(VENV)/.sim ## Accept a simulated two-node cluster; needs no AWS account 
 	$(BIN)/efalaunch-sim -- efalaunch accept --type p5.48xlarge --count 2
 
 test: setup ## Run the tests; ARGS goes to pytest
-	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile --ignore tests/real $(ARGS)
+
+test-real: $(VENV)/.dev ## Run the tests against real programs, as root on Debian; ARGS goes to pytest
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile -o testpaths=tests/real $(ARGS)
 
 lint: $(VENV)/.dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

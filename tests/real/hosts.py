@@ -11,7 +11,7 @@ import subprocess
 import time
 from pathlib import Path
 
-import pytest
+from tests.real.fetch import unavailable
 
 PATH = "/opt/canned/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 UID = 41000
@@ -33,10 +33,8 @@ def need(*programs):
     """Skip without these or without namespaces, except in CI, which installs them."""
     missing = [name for name in programs if not shutil.which(name, path=PATH)]
     reason = f"not installed: {', '.join(missing)}" if missing else _namespace_trouble()
-    if reason and os.environ.get("CI") == "true" and os.geteuid() == 0:
-        pytest.fail(reason)
     if reason:
-        pytest.skip(reason)
+        unavailable(reason)
 
 
 def _namespace_trouble():

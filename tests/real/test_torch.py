@@ -1,10 +1,6 @@
-"""The PyTorch test with real torch, where EFALAUNCH_TEST_PYTHON names an interpreter that has it.
-
-There is no GPU, so gloo stands in for NCCL.
-"""
+"""The PyTorch test with real torch. There is no GPU, so gloo stands in for NCCL."""
 
 import ast
-import os
 import shlex
 import subprocess
 from contextlib import closing
@@ -13,12 +9,11 @@ import pytest
 
 from efalaunch.nccl.training import read_result, training_files
 from tests.real.cluster import PROGRAMS
+from tests.real.fetch import torch_python
 from tests.real.hosts import need
 from tests.real.openssh import SshCluster
 from tests.real.slurm import DAEMONS, SlurmCluster
 
-# Read on import, before conftest.py clears the environment.
-PYTHON = os.environ.get("EFALAUNCH_TEST_PYTHON")
 ASK = "import sys, torch; print(torch.__version__, sys.prefix, sys.base_prefix, sep='\\n')"
 
 
@@ -26,11 +21,11 @@ def test_the_script_is_python_3_6():
     ast.parse(training_files("python")["torch_check.py"], feature_version=(3, 6))
 
 
-@pytest.mark.skipif(not PYTHON, reason="EFALAUNCH_TEST_PYTHON names no interpreter with torch")
 @pytest.mark.parametrize("starter", ["mpirun", "srun"])
 def test_two_ranks_compute_the_right_sum(starter, tmp_path):
     need(*PROGRAMS, *(DAEMONS if starter == "srun" else ("sshd", "ssh")))
-    version, *folders = subprocess.check_output([PYTHON, "-c", ASK], text=True).splitlines()
+    torch = torch_python()
+    version, *folders = subprocess.check_output([torch, "-c", ASK], text=True).splitlines()
     kind = SlurmCluster if starter == "srun" else SshCluster
     with closing(kind(tmp_path, folders)) as cluster:
         if starter == "srun":
@@ -40,7 +35,7 @@ def test_two_ranks_compute_the_right_sum(starter, tmp_path):
             cluster.boot([("ens5", "ens6")] * 2)
             flags = cluster.hosts_flag(2, 1)
         python = cluster.shared / "python"
-        python.write_text(f'#!/bin/sh\nexec {shlex.quote(PYTHON)} "$1" gloo "$3" "$4" "$5"\n')
+        python.write_text(f'#!/bin/sh\nexec {shlex.quote(torch)} "$1" gloo "$3" "$4" "$5"\n')
         python.chmod(0o755)
         run = cluster.verify(*flags, "--python", "/mnt/python")
 
