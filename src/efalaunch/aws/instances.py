@@ -21,6 +21,7 @@ GONE = ("shutting-down", "terminated", "stopping", "stopped")
 _PAGE = 100
 _SMALLEST_PAGE = 5
 _MAX_TERMINATE = 1000
+_MAX_TAGGED = 200
 _TOPOLOGY_PAGE = 100
 #: MaxResults cannot accompany InstanceIds, and this is the default.
 _TOPOLOGY_PAGE_BY_ID = 20
@@ -142,6 +143,22 @@ def run_instances(aws: Aws, cluster_id: str, request: Mapping[str, Any]) -> list
         ids = [item["InstanceId"] for item in answer["Instances"]]
         aws.made[cluster_id].ids.update(dict.fromkeys(ids, "instance"))
     return ids
+
+
+def set_tag(aws: Aws, ids: Sequence[str], key: str, value: str | None) -> None:
+    """Put one tag on instances, or with None remove it."""
+    with translated("tagging the nodes"):
+        for batch in batches(ids, _MAX_TAGGED):
+            if value is None:
+                aws.ec2.delete_tags(Resources=batch, Tags=[{"Key": key}])
+            else:
+                aws.ec2.create_tags(Resources=batch, Tags=[{"Key": key, "Value": value}])
+
+
+def reboot(aws: Aws, ids: Sequence[str]) -> None:
+    """Ask EC2 to reboot instances. It answers before they have gone down."""
+    with translated("rebooting a node"):
+        aws.ec2.reboot_instances(InstanceIds=list(ids))
 
 
 @dataclass

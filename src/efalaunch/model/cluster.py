@@ -22,6 +22,8 @@ class Node:
     launched_at: datetime | None = None
     #: Network nodes from the top of the hierarchy down; empty where unknown.
     topology: tuple[str, ...] = ()
+    #: The deadline that it was last seen to keep.
+    confirmed_deadline: datetime | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,14 @@ class Cluster:
     market: Market = "on-demand"
     placement_group: str | None = None
     capacity_reservation_id: str | None = None
+
+    @property
+    def deadline_unconfirmed(self) -> tuple[str, ...]:
+        """The nodes that are not on record as keeping the deadline, and so may bill past it."""
+        if self.deadline is None:
+            return ()
+        moment = self.deadline.replace(microsecond=0)
+        return tuple(node.name for node in self.nodes if node.confirmed_deadline != moment)
 
     @property
     def hourly_usd(self) -> float | None:

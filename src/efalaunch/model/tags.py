@@ -12,6 +12,8 @@ FORMAT = PREFIX + "format"
 # On instances.
 #: ISO 8601, UTC.
 DEADLINE = PREFIX + "deadline"
+#: The deadline that the node itself was last seen to keep. Absent until then.
+DEADLINE_CONFIRMED = PREFIX + "deadline-confirmed"
 #: How many nodes were asked for.
 COUNT = PREFIX + "count"
 #: A node's number is this plus its AMI launch index, so naming takes no call per node.

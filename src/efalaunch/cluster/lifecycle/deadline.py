@@ -7,14 +7,18 @@ the instance, because its shutdown behaviour says so.
 
 import math
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Literal
 
 from efalaunch.aws import access as calls
+from efalaunch.aws.instances import set_tag
 from efalaunch.aws.session import Aws
+from efalaunch.cluster.lifecycle.inventory import refresh
 from efalaunch.errors import AwsError, EfalaunchError
+from efalaunch.model import tags
 from efalaunch.model.cluster import Cluster, Node
 from efalaunch.model.findings import Finding
 from efalaunch.model.remote import NODE_ROOT, Shell, run_repeatable
@@ -38,6 +42,8 @@ mkdir -p "$dir" "$units"
 # systemd 219 (Amazon Linux 2) reads no time zone in OnCalendar, so the time is written as local.
 # OnActiveSec covers a deadline that passed while the node was off, and OnUnitActiveSec a change of
 # zone. The units are renamed into place, since the boot script and `ttl` may write them at once.
+# Without DefaultDependencies=no both units would wait for sysinit.target, which waits for the stage
+# of cloud-init that runs the boot script and the user's own early commands.
 # `date -r` is BSD's form of GNU's `date -d @`.
 _ARM = """\
 put() { cat >"$dir/part.$$" && mv -f "$dir/part.$$" "$1"; }
@@ -50,6 +56,7 @@ END
 put "$units/efalaunch-deadline.service" <<END
 [Unit]
 Description=Shut down if the efalaunch deadline has passed
+DefaultDependencies=no
 
 [Service]
 Type=oneshot
@@ -58,6 +65,7 @@ END
 put "$units/$timer" <<END
 [Unit]
 Description=The efalaunch deadline
+DefaultDependencies=no
 
 [Timer]
 OnCalendar=$(local_time "$((when + 1))" '+%Y-%m-%d %H:%M:%S')
@@ -74,10 +82,27 @@ systemctl enable "$timer" 2>&1
 systemctl restart "$timer"
 """
 
+_ONLY_SOONER = f"""\
+if [ "$held" = {_NONE} ]; then echo "Its deadline has been lifted." >&2; exit 1; fi
+if [ -n "$held" ] && [ "$held" -lt "$when" ]; then when=$held; fi
+"""
+
+#: Prints the deadline that a node keeps, and fails if nothing would enforce it.
+READ_SCRIPT = f"""\
+# check the deadline
+read -r format when <{NODE_ROOT}/etc/efalaunch/deadline || exit
+[ "$when" = {_NONE} ] || systemctl is-active efalaunch-deadline.timer >&2 || exit
+echo "$when"
+"""
+
 
 def deadline_boot_script(deadline: datetime) -> str:
-    """A user-data part. It yields to whatever `ttl` wrote first, so a lifted deadline stays so."""
+    """A boothook, which cloud-init runs at each boot, before sshd and the user's scripts.
+
+    It yields to whatever `ttl` has written, so a deadline that was moved or lifted stays so.
+    """
     return f"""\
+#cloud-boothook
 #!/bin/sh
 # efalaunch: terminate at {deadline.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC
 root={NODE_ROOT}
@@ -91,8 +116,11 @@ read -r format when <"$dir/deadline"
 """
 
 
-def change_script(deadline: datetime | None) -> str:
-    """Set or lift the deadline on a running node, and print the file as it then stands."""
+def change_script(deadline: datetime | None, *, only_sooner: bool = False) -> str:
+    """Set or lift the deadline on a running node, and print the file as it then stands.
+
+    With `only_sooner`, a deadline that is nearer stays, and one that was lifted is an error.
+    """
     if deadline is None:
         then = 'systemctl stop "$timer" 2>&1 || :\nsystemctl disable "$timer" 2>&1 || :\n'
     else:
@@ -105,7 +133,9 @@ if [ -s "$dir/deadline" ] && read -r format when <"$dir/deadline" &&
     echo "A newer efalaunch set this deadline: upgrade." >&2
     exit 1
 fi
+held=${{when:-}}
 when={_seconds(deadline)}
+{_ONLY_SOONER if only_sooner else ""}\
 echo {FORMAT_VERSION} "$when" >"$dir/next.$$"
 sync "$dir/next.$$" || :
 mv -f "$dir/next.$$" "$dir/deadline"
@@ -118,7 +148,7 @@ echo "deadline $(cat "$dir/deadline")"
 
 def set_deadline(aws: Aws, shell: Shell, cluster: Cluster, deadline: datetime | None) -> Cluster:
     """Arm, move or (with None) lift the deadline. Raises, naming nodes, unless all confirm it."""
-    nodes = [node for node in cluster.nodes if node.state not in ("shutting-down", "terminated")]
+    nodes = _remaining(cluster)
     if deadline and not cluster.deadline:
         # EC2 goes first, or a near deadline would only stop a node and leave its volume billing.
         unset = _set_behavior(aws, cluster, nodes, "terminate")
@@ -136,9 +166,86 @@ def set_deadline(aws: Aws, shell: Shell, cluster: Cluster, deadline: datetime | 
     except EfalaunchError:
         if not problems and not unset:
             raise
+    _record(aws, [node for node in changed if node.name not in unset], deadline)
     if problems or unset:
         raise _unconfirmed(cluster, deadline, problems, unset)
-    return replace(cluster, deadline=deadline)
+    moment = deadline and deadline.replace(microsecond=0)
+    confirmed = tuple(replace(node, confirmed_deadline=moment) for node in cluster.nodes)
+    return replace(cluster, deadline=deadline, nodes=confirmed)
+
+
+def bring_forward(shell: Shell, cluster: Cluster, deadline: datetime) -> list[str]:
+    """Have the nodes end by `deadline` with no call to AWS. Returns those that did not confirm.
+
+    No deadline moves later, and a lifted one stays lifted. The tags keep the old time.
+    """
+    names = [node.name for node in _remaining(cluster)]
+    if cluster.deadline is None:
+        # Such nodes would only stop, and it takes EC2 to change that.
+        return names
+    script = change_script(deadline, only_sooner=True)
+    answers = fan_out(lambda name: run_repeatable(shell, name, script, _TIMEOUT), names)
+    return [
+        name
+        for name, outcome in answers.items()
+        if not (outcome.ok and f"deadline {FORMAT_VERSION} " in outcome.stdout)
+    ]
+
+
+def confirm_deadline(
+    aws: Aws, shell: Shell, cluster: Cluster, answering: Collection[str] | None = None
+) -> list[Finding]:
+    """Tag the nodes that keep the deadline, and warn of all the others.
+
+    Only those `answering` are asked, by default all. Nothing is armed here, since that could undo
+    a change that `ttl` has made since the launch.
+    """
+    if cluster.deadline is None:
+        return []
+    nodes = _remaining(cluster)
+    asked = [node.name for node in nodes if answering is None or node.name in answering]
+    answers = fan_out(lambda name: run_repeatable(shell, name, READ_SCRIPT, _TIMEOUT), asked)
+    held = {name: outcome.stdout.strip() for name, outcome in answers.items() if outcome.ok}
+    deadline: datetime | None = cluster.deadline
+    if set(held.values()) - {_seconds(deadline)}:
+        # Either `ttl` has run meanwhile, or the image brought a deadline file of its own.
+        with suppress(EfalaunchError):
+            deadline = refresh(aws, cluster).deadline
+    keeping = {name for name, when in held.items() if when == _seconds(deadline)}
+    _record(aws, [node for node in nodes if node.name in keeping], deadline)
+    others = tuple(node.name for node in nodes if node.name not in keeping)
+    if not others:
+        return []
+
+    def why(name: str) -> str:
+        if name in held:
+            return "it keeps another deadline, or none"
+        return answers[name].reason if name in answers else "it does not answer"
+
+    return [
+        Finding(
+            id="deadline-unconfirmed",
+            severity="warning",
+            summary=f"The deadline is not confirmed on {name_list(others)}, "
+            "which may bill on past it.",
+            remedy=f"Set it again with `efalaunch ttl {cluster.name} DURATION`. For a node that "
+            f"does not answer, only `efalaunch down {cluster.name}` is sure to end the bill.",
+            nodes=others,
+            evidence=tuple(f"{name}: {why(name)}" for name in others),
+        )
+    ]
+
+
+def _remaining(cluster: Cluster) -> list[Node]:
+    return [node for node in cluster.nodes if node.state not in ("shutting-down", "terminated")]
+
+
+def _record(aws: Aws, nodes: Sequence[Node], deadline: datetime | None) -> None:
+    """Note where `ls` reads it that these nodes keep this deadline."""
+    value = deadline.astimezone(UTC).isoformat(timespec="seconds") if deadline else None
+    # Without the tag they read as unconfirmed, which errs on the safe side.
+    with suppress(EfalaunchError):
+        set_tag(aws, [node.instance_id or "" for node in nodes], tags.DEADLINE_CONFIRMED, value)
 
 
 def check_armed(shell: Shell, cluster: Cluster, names: Sequence[str]) -> list[Finding]:
