@@ -154,7 +154,7 @@ def test_without_the_plugin_or_libfabric_nccl_quietly_uses_sockets(pair, left_ou
 def test_a_plugin_missing_everywhere_exits_0_and_on_one_node_fails(rig):
     everywhere = rig.cluster(rig.boot("plugin-missing"), rig.boot("plugin-missing"))
     result = mpirun(everywhere, INFO + SPLIT)
-    assert (result.code, "NET/Plugin: Could not find" in result.out) == (0, True)
+    assert (result.code, "libhwloc.so.15: cannot open" in result.out) == (0, True)
     mixed = beside(rig, "plugin-missing")
     result = mpirun(mixed, INFO + SPLIT)
     assert result.code == 3

@@ -42,29 +42,33 @@ class Torch:
 
 @dataclass(frozen=True)
 class Image:
-    """The software on a node. Paths are relative to its root."""
+    """The software on a node. Paths are relative to its root.
+
+    The defaults are the Base image of October 2026. Its release notes name neither NCCL nor
+    nccl-tests, so each toolkit has the NCCL that was current when AWS added it.
+    """
 
     system: System
-    driver: str = "580.126.09"
-    driver_cuda: str = "13.0"
+    driver: str = "595.91.07"
+    driver_cuda: str = "13.2"
     #: Each CUDA toolkit with its NCCL, and the one that /usr/local/cuda names.
     toolkits: tuple[tuple[str, str], ...] = (
-        ("12.6", "2.24.3"),
         ("12.8", "2.26.2"),
         ("12.9", "2.27.7"),
         ("13.0", "2.28.3"),
+        ("13.2", "2.29.7"),
     )
-    default_cuda: str = "12.9"
-    nccl_tests: str = "2.17.8"
-    installer: str = "1.47.0"
-    efa_driver: str = "3.0.0"
-    libfabric: str = "2.4.0amzn1.0"
-    plugin: str = "1.18.0"
+    default_cuda: str = "13.2"
+    nccl_tests: str = "2.18.3"
+    installer: str = "1.50.0"
+    efa_driver: str = "3.3.0"
+    libfabric: str = "2.6.0amzn1.0"
+    plugin: str = "1.21.1"
     plugin_prefix: str = "opt/amazon/ofi-nccl"
     open_mpi: tuple[tuple[str, str], ...] = (("openmpi", "4.1.7"), ("openmpi5", "5.0.9"))
     programs: tuple[str, ...] = ("all_reduce", "all_gather", "reduce_scatter", "alltoall")
     torch: Torch | None = None
-    dcgm: str | None = "4.4.2"
+    dcgm: str | None = "4.7.0"
 
     @property
     def from_2023(self) -> bool:
@@ -83,23 +87,27 @@ class Image:
                 self, driver="535.43.02", installer="1.22.1", libfabric="1.17.1", plugin="1.7.0-aws"
             )
         return replace(
-            self, driver="580.95.05", installer="1.45.0", libfabric="2.3.1amzn1.0", plugin="1.17.2"
+            self, driver="595.71.05", installer="1.47.0", libfabric="2.4.0amzn1.0", plugin="1.18.0"
         )
 
 
 _SYSTEMS = {
     "Amazon Linux 2023": System(
-        "amzn", "2023", "Amazon Linux 2023.10", "6.1.161-183.298.amzn2023", "ec2-user"
+        "amzn", "2023", "Amazon Linux 2023.12", "6.12.103-127.188.amzn2023", "ec2-user"
     ),
     "Amazon Linux 2": System("amzn", "2", "Amazon Linux 2", "5.10.186-179.751.amzn2", "ec2-user"),
-    "Ubuntu 24.04": System("ubuntu", "24.04", "Ubuntu 24.04.3 LTS", "6.14.0-1018-aws", "ubuntu"),
+    "Ubuntu 26.04": System("ubuntu", "26.04", "Ubuntu 26.04.1 LTS", "7.0.0-1014-aws", "ubuntu"),
+    "Ubuntu 24.04": System("ubuntu", "24.04", "Ubuntu 24.04.5 LTS", "7.0.0-1014-aws", "ubuntu"),
     "Ubuntu 20.04": System("ubuntu", "20.04", "Ubuntu 20.04.6 LTS", "5.15.0-1084-aws", "ubuntu"),
-    "Ubuntu": System("ubuntu", "22.04", "Ubuntu 22.04.5 LTS", "6.8.0-1045-aws", "ubuntu"),
+    "Ubuntu": System("ubuntu", "22.04", "Ubuntu 22.04.5 LTS", "6.8.0-1066-aws", "ubuntu"),
 }
 
 
 def read_image(name: str) -> Image:
-    """The software of the image with this name. An unknown name gets the Base image's."""
+    """The software of the image with this name. An unknown name gets the Base image's.
+
+    A name that holds `NCCL 2.30.7`, say, is the Base image with that NCCL in every toolkit.
+    """
     system = next((s for label, s in _SYSTEMS.items() if label in name), _SYSTEMS["Ubuntu"])
     if system.version == "2":
         return Image(
@@ -120,9 +128,17 @@ def read_image(name: str) -> Image:
             dcgm=None,
         )
     if torch := re.search(r"PyTorch (\d+\.\d+)", name):
+        recent = release(torch[1]) >= (2, 13)
+        cuda, nccl, own = ("13.0", "2.28.3", "2.29.7") if recent else ("12.9", "2.27.7", "2.27.5")
+        python = "3.14" if system.version == "26.04" else "3.12"
+        version = f"{torch[1]}.0+cu{cuda.replace('.', '')}"
         return Image(
             system,
-            toolkits=(("12.9", "2.27.7"),),
-            torch=Torch("opt/pytorch", "3.12", f"{torch[1]}.0+cu129", "12.9", "2.27.5"),
+            toolkits=((cuda, nccl),),
+            default_cuda=cuda,
+            torch=Torch("opt/pytorch", python, version, cuda, own),
         )
-    return Image(system)
+    base = Image(system)
+    if nccl := re.search(r"NCCL (\d+\.\d+\.\d+)", name):
+        return replace(base, toolkits=tuple((cuda, nccl[1]) for cuda, _ in base.toolkits))
+    return base

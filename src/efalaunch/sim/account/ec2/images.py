@@ -19,6 +19,7 @@ _PYTORCH = {
     "2.8": ("Ubuntu 24.04", "Amazon Linux 2023"),
     "2.9": ("Ubuntu 24.04", "Amazon Linux 2023"),
     "2.10": ("Ubuntu 24.04", "Amazon Linux 2023"),
+    "2.13": ("Ubuntu 26.04", "Amazon Linux 2023"),
 }
 _OWN_FIELDS = ("Name", "Description", "Architecture", "RootDeviceName", "BlockDeviceMappings")
 _FILTERS = filters_for(

@@ -84,7 +84,7 @@ def shown(stack: Stack, messages: Iterable[Message]) -> list[str]:
         chosen = {"INIT", "NET", "ENV", "GRAPH"} - chosen
     passes = {
         kind: "ALL" in chosen or kind == "ALL" or not chosen.isdisjoint(kind.split("|"))
-        for kind in ("ALL", "INIT", "NET", "ENV", "GRAPH", "INIT|NET")
+        for kind in ("ALL", "INIT", "NET", "ENV", "GRAPH", "INIT|NET", "ENV|NET")
     }
     return [text for kind, text in messages if passes[kind]]
 
@@ -96,8 +96,7 @@ def version_line(stack: Stack) -> str:
 
 def bootstrap_messages(stack: Stack) -> list[Message]:
     """From NCCL's start until it looks for a plugin."""
-    major, minor = release(stack.node.image.driver_cuda)
-    messages = [("INIT", f"cudaDriverVersion {major * 1000 + minor * 10}")]
+    messages = [("INIT", f"cudaDriverVersion {_cuda_code(stack.node.image.driver_cuda)}")]
     for name, value in stack.env.items():
         if name.startswith("NCCL_") and not name.startswith(_UNREPORTED):
             stop = "" if name in _TEXT_SETTINGS else "."
@@ -110,30 +109,33 @@ def bootstrap_messages(stack: Stack) -> list[Message]:
     return messages
 
 
+def _cuda_code(version: str) -> int:
+    major, minor = release(version)
+    return major * 1000 + minor * 10
+
+
 def _endpoint(stack: Stack) -> str:
     return f"{stack.interface}:{stack.node.interfaces.get(str(stack.interface), '127.0.0.1')}<0>"
 
 
 def plugin_messages(stack: Stack) -> list[Message]:
     """Loading the plugin, and its search for a provider."""
+    choice = stack.env.get("NCCL_NET_PLUGIN")
+    chosen = []
+    if choice and stack.nccl_from(2, 28):
+        chosen.append(("ENV|NET", f"NCCL_NET_PLUGIN set by environment to {choice}"))
     if not (stack.plugin and stack.libfabric):
-        return [("INIT|NET", text) for text in _no_plugin(stack)]
+        return [*chosen, *(("INIT|NET", text) for text in _no_plugin(stack))]
     hardware = stack.node.hardware
-    lines = []
-    if stack.env.get("NCCL_NET_PLUGIN"):
-        lines.append(f"NET/Plugin: Plugin name set by env to {stack.plugin_name}")
-    if stack.plugin_from(1, 13):
-        lines.append("NET/Plugin: Loaded net plugin Libfabric (v10)")
-        lines.append("NET/Plugin: Failed to find ncclCollNetPlugin_v10 symbol.")
-        lines.append(f"Successfully loaded external plugin {stack.plugin_name}")
-    else:
-        lines.append("NET/Plugin: Failed to find ncclCollNetPlugin_v6 symbol.")
-        lines.append("NET/Plugin: Failed to find ncclCollNetPlugin symbol (v4 or v5).")
     verb = "Initializing" if stack.plugin_from(1, 7, 1) else "Using"
     ofi = [f"{verb} aws-ofi-nccl {stack.plugin.version}"]
     if stack.plugin_from(1, 9):
         api = ".".join(stack.libfabric.version.split(".")[:2])
         ofi.append(f"Using Libfabric version {api}")
+    if stack.plugin_from(1, 18):
+        driver = _cuda_code(stack.node.image.driver_cuda)
+        ofi.append(f"Using CUDA driver version {driver} with runtime {driver}")
+        ofi.append("Plugin selected platform: AWS")
     ofi.append("Configuring AWS-specific options")
     if "FI_PROVIDER" not in stack.env:
         ofi.append("Setting provider_filter to efa")
@@ -146,11 +148,46 @@ def plugin_messages(stack: Stack) -> list[Message]:
             f"Running on {hardware.instance_type} platform, "
             f"{how} {prefix}/share/aws-ofi-nccl/xml/p4d-24xl-topo.xml"
         )
-    ofi += ["Internode latency set at 75.0 us", *_provider(stack)]
-    return [("INIT|NET", text) for text in (*lines, *(f"NET/OFI {line}" for line in ofi))]
+    quick = stack.plugin_from(1, 18) and hardware.instance_type.startswith(("p5en", "p6", "g7e"))
+    ofi += [f"Internode latency set at {35 if quick else 75}.0 us", *_provider(stack)]
+    lines = [*_loading(stack), *(f"NET/OFI {line}" for line in ofi)]
+    return [*chosen, *(("INIT|NET", text) for text in lines)]
+
+
+def _loading(stack: Stack) -> list[str]:
+    if stack.nccl_from(2, 28):
+        interface = 12 if stack.nccl_from(2, 30) and stack.plugin_from(1, 21) else 11
+        return [
+            f"NET/Plugin: Loaded net plugin Libfabric (v{interface})",
+            f"Successfully loaded external network plugin {stack.plugin_name}",
+        ]
+    lines = []
+    if stack.env.get("NCCL_NET_PLUGIN"):
+        lines.append(f"NET/Plugin: Plugin name set by env to {stack.plugin_name}")
+    if stack.plugin_from(1, 13):
+        lines.append("NET/Plugin: Loaded net plugin Libfabric (v10)")
+        lines.append("NET/Plugin: Failed to find ncclCollNetPlugin_v10 symbol.")
+        lines.append(f"Successfully loaded external plugin {stack.plugin_name}")
+    else:
+        lines.append("NET/Plugin: Failed to find ncclCollNetPlugin_v6 symbol.")
+        lines.append("NET/Plugin: Failed to find ncclCollNetPlugin symbol (v4 or v5).")
+    return lines
 
 
 def _no_plugin(stack: Stack) -> list[str]:
+    if stack.nccl_from(2, 28):
+        # A short name is first tried as it stands. A missing dependency gets its own line.
+        choice = stack.env.get("NCCL_NET_PLUGIN", stack.plugin_name)
+        absent = [] if choice == stack.plugin_name else [choice]
+        lines = []
+        if stack.lacking == stack.plugin_name:
+            absent.append(stack.plugin_name)
+        else:
+            lines.append(
+                f"NET/Plugin: {stack.plugin_name}: {stack.lacking}: "
+                "cannot open shared object file: No such file or directory"
+            )
+        return [*lines, f"NET/Plugin: Could not find: {' '.join(absent)}"] if absent else lines
     if not stack.nccl_from(2, 18):
         return [
             f"NET/Plugin : No plugin found ({stack.plugin_name}), using internal implementation"
@@ -178,22 +215,28 @@ def _provider(stack: Stack) -> list[str]:
         forks = "Setting FI_EFA_FORK_SAFE environment variable to 1"
         return [forks, *lines, f"Selected Provider is {provider} (found {count} nics)"]
     fabric = "efa-direct" if protocol == "RDMA" else provider
-    return [
-        *lines,
-        f"Selected provider is {provider}, fabric is {fabric} (found {count} nics)",
-        "Creating one domain per process",
-        "Adding FI_EFA_FORK_SAFE=1 to environment",
-        "Support for DMA-BUF registrations: false",
-    ]
+    lines.append(f"Selected provider is {provider}, fabric is {fabric} (found {count} nics)")
+    if not stack.plugin_from(1, 17):
+        lines.append("Creating one domain per process")
+    lines.append("Adding FI_EFA_FORK_SAFE=1 to environment")
+    if stack.plugin_from(1, 18) and stack.paired_gpus:
+        lines.append("Adding NCCL_NETDEVS_POLICY=max:1 to environment")
+    dmabuf = stack.plugin_from(1, 21) and stack.gpudirect
+    return [*lines, f"Support for DMA-BUF registrations: {str(dmabuf).lower()}"]
 
 
 def network_messages(stack: Stack) -> list[Message]:
     """NCCL's choice of network."""
     lines = [f"Using network {stack.network}"]
+    if stack.nccl_from(2, 27):
+        name = stack.network
+        lines[:0] = [f"Initialized NET plugin {name}", f"Assigned NET plugin {name} to comm"]
     if stack.network == "Socket":
         lines[:0] = ["NET/IB : No device found.", f"NET/Socket : Using [0]{_endpoint(stack)}"]
     if stack.nccl_from(2, 24):
-        lines.append("PROFILER/Plugin: Could not find: libnccl-profiler.so.")
+        stop = "" if stack.nccl_from(2, 28) else "."
+        lines.append(f"PROFILER/Plugin: Could not find: libnccl-profiler.so{stop}")
     if stack.nccl_from(2, 22) and not stack.plugin:
-        lines.append("TUNER/Plugin: Could not find: libnccl-tuner.so. Using internal tuner plugin.")
+        fallback = "" if stack.nccl_from(2, 29) else ". Using internal tuner plugin."
+        lines.append(f"TUNER/Plugin: Could not find: libnccl-tuner.so{fallback}")
     return [("INIT", line) for line in lines]

@@ -85,6 +85,11 @@ class Stack:
         return self.transport == "efa" and self.node.hardware.gpudirect and not off
 
     @property
+    def paired_gpus(self) -> bool:
+        """Whether each PCIe switch holds two GPUs and two of the plugin's network devices."""
+        return self.node.hardware.instance_type.startswith(("p5en.", "p6-b200."))
+
+    @property
     def loops_back(self) -> bool:
         """Whether even GPUs of one node must talk over the network."""
         return self.env.get("NCCL_P2P_DISABLE") == self.env.get("NCCL_SHM_DISABLE") == "1"

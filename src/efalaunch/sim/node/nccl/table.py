@@ -42,6 +42,8 @@ class Table:
             f"maxBytes {options.maxbytes} step: {step} warmup iters: {options.warmup_iters} "
             f"iters: {options.iters} agg iters: {options.agg_iters} "
             f"validation: {options.check} graph: {options.cudagraph}"
+            + " unalign: 0"
+            * (self.version >= (2, 18, 2))
         )
         return "\n".join(lines) + "\n#\n# Using devices\n"
 
