@@ -27,7 +27,7 @@ from pathlib import Path
 resource.setrlimit(resource.RLIMIT_NOFILE, ({OPEN_FILES}, {OPEN_FILES}))
 from botocore.client import BaseClient
 from efalaunch.cli.main import main
-from efalaunch.nccl.logstream import LogStream
+from efalaunch.jobs.logstream import LogStream
 sizes, unpack = [], LogStream.__call__
 LogStream.__call__ = lambda self, data: sizes.append(len(data)) or unpack(self, data)
 pages, call = [], BaseClient._make_api_call

@@ -4,11 +4,11 @@ from efalaunch.acceptance.bench import Bench
 from efalaunch.acceptance.evidence import Evidence, NodeEntry
 from efalaunch.acceptance.journal import Journal
 from efalaunch.checks.probe import probe_script
+from efalaunch.jobs.runner import Runner
 from efalaunch.model.options import VerifyOptions
 from efalaunch.model.progress import Progress
 from efalaunch.model.remote import Outcome
 from efalaunch.nccl.catalog import NODE
-from efalaunch.nccl.runner import Runner
 from efalaunch.nccl.sizing import COLD_SECONDS
 from tests.checks.node import Node
 

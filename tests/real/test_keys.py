@@ -8,9 +8,9 @@ import threading
 
 import pytest
 
+from efalaunch.jobs.runner import Runner
 from efalaunch.model.remote import Outcome
 from efalaunch.model.toolchain import Toolchain
-from efalaunch.nccl.runner import Runner
 from efalaunch.util.parallel import fan_out
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="nodes run Linux")

@@ -14,15 +14,15 @@ from efalaunch.acceptance.verdict import hardware_of
 from efalaunch.checks.catalog.dcgm import DCGM_TIMEOUT, dcgm_script
 from efalaunch.checks.load import AFTER_TIMEOUT, after_script, watch_script
 from efalaunch.checks.probe import PROBE_TIMEOUT, STARTING_WAIT, NodeFacts, probe_script
+from efalaunch.jobs.job import Job, JobRecord
+from efalaunch.jobs.runner import Runner
 from efalaunch.model.findings import Finding
 from efalaunch.model.hardware import KNOWN_HARDWARE, Hardware
 from efalaunch.model.options import VerifyOptions
 from efalaunch.model.remote import Outcome, run_repeatable
 from efalaunch.nccl import training
 from efalaunch.nccl.catalog import Benchmark
-from efalaunch.nccl.job import Job, JobRecord
 from efalaunch.nccl.launches import benchmark_launch
-from efalaunch.nccl.runner import Runner
 from efalaunch.nccl.sizing import COLD_SECONDS, size_up
 from efalaunch.util.parallel import fan_out
 from efalaunch.util.secrets import redact

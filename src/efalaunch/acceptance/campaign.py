@@ -16,11 +16,11 @@ from efalaunch.acceptance.pairs import Meeting
 from efalaunch.acceptance.results import JobResult, measure_job
 from efalaunch.acceptance.verdict import Judgement
 from efalaunch.cluster.connect.hostfile import topology_order
+from efalaunch.jobs.job import JobRecord
 from efalaunch.model.cluster import Node
 from efalaunch.model.findings import Finding
 from efalaunch.nccl import training
 from efalaunch.nccl.catalog import ALLTOALL, NODE, PAIR, QUICK, Benchmark
-from efalaunch.nccl.job import JobRecord
 from efalaunch.util.parallel import fan_out
 from efalaunch.util.text import name_list
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from efalaunch.errors import UsageError
+from efalaunch.jobs.job import JobRecord
 from efalaunch.model.findings import Finding
 from efalaunch.model.hardware import Hardware
 from efalaunch.model.options import Level
 from efalaunch.model.record import Phase
 from efalaunch.model.shapes import MisshapenError, reader_of
 from efalaunch.model.version import __version__
-from efalaunch.nccl.job import JobRecord
 from efalaunch.nccl.thresholds import Thresholds
 from efalaunch.report.folder import replacing
 from efalaunch.util.text import read_text

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from efalaunch.acceptance.raw import RawFiles
 from efalaunch.diagnosis.hosts import HostEvidence, combined
 from efalaunch.diagnosis.signatures import STAGES, causes
+from efalaunch.jobs.job import JobRecord
 from efalaunch.model.findings import Finding, Transport
 from efalaunch.model.hardware import Hardware
 from efalaunch.model.record import Scope
 from efalaunch.nccl import training
 from efalaunch.nccl.catalog import BENCHMARKS
-from efalaunch.nccl.job import JobRecord
 from efalaunch.nccl.measure import Measurement, measure, measure_ending
 from efalaunch.nccl.proof import faults_in, gap_in
 from efalaunch.nccl.thresholds import Thresholds

@@ -22,6 +22,7 @@ from efalaunch.cluster.lifecycle.teardown import tear_down, warn_of_leftovers
 from efalaunch.cluster.plan.planning import plan_launch
 from efalaunch.cluster.plan.request import LaunchPlan
 from efalaunch.errors import AwsError, EfalaunchError
+from efalaunch.jobs.runner import Runner
 from efalaunch.model.cluster import Cluster
 from efalaunch.model.findings import Finding, verdict_of
 from efalaunch.model.options import (
@@ -34,7 +35,6 @@ from efalaunch.model.options import (
     require,
 )
 from efalaunch.model.progress import Progress
-from efalaunch.nccl.runner import Runner
 from efalaunch.util.text import name_list
 
 #: Sees the launch after preflight and before any spend, and raises to call it off.

@@ -12,12 +12,12 @@ from efalaunch.cluster.lifecycle.inventory import describe_context, refresh, wit
 from efalaunch.cluster.lifecycle.replace import replace_nodes
 from efalaunch.cluster.plan.request import LaunchPlan
 from efalaunch.errors import EfalaunchError
+from efalaunch.jobs.runner import Runner
 from efalaunch.model.cluster import Cluster, Node
 from efalaunch.model.findings import Finding
 from efalaunch.model.options import AccessOptions
 from efalaunch.model.progress import Progress
 from efalaunch.model.remote import Shell
-from efalaunch.nccl.runner import Runner
 from efalaunch.util.parallel import fan_out
 from efalaunch.util.text import name_list, plural
 

@@ -11,12 +11,12 @@ from efalaunch.acceptance.estimate import longest_seconds
 from efalaunch.acceptance.evidence import Evidence
 from efalaunch.acceptance.journal import Journal
 from efalaunch.errors import EfalaunchError
+from efalaunch.jobs.runner import Runner
 from efalaunch.model.cluster import Node
 from efalaunch.model.options import AwsOptions, Level, VerifyOptions, require
 from efalaunch.model.progress import Progress
 from efalaunch.model.record import RunRecord
 from efalaunch.nccl.launches import check_environment
-from efalaunch.nccl.runner import Runner
 from efalaunch.nccl.thresholds import read_thresholds
 from efalaunch.report.folder import create_run_folder, release_run_folder
 

@@ -11,11 +11,11 @@ from efalaunch.acceptance.journal import Journal
 from efalaunch.api import running
 from efalaunch.api.results import Result
 from efalaunch.errors import UsageError
+from efalaunch.jobs.srun import SlurmRunner
 from efalaunch.model.cluster import Node
 from efalaunch.model.findings import Finding
 from efalaunch.model.options import MAX_NODES, VerifyOptions, require
 from efalaunch.model.progress import Progress
-from efalaunch.nccl.srun import SlurmRunner
 from efalaunch.slurm.allocation import Allocation
 from efalaunch.slurm.partition import SlurmNode, read_partition
 from efalaunch.slurm.programs import locate

@@ -9,6 +9,7 @@ from efalaunch.acceptance.journal import Journal
 from efalaunch.api import running
 from efalaunch.api.results import Result
 from efalaunch.api.variables import with_variables
+from efalaunch.jobs.runner import Runner
 from efalaunch.model.cluster import Node
 from efalaunch.model.endpoints import stand_in
 from efalaunch.model.findings import Finding
@@ -16,7 +17,6 @@ from efalaunch.model.hardware import known_hardware
 from efalaunch.model.options import AccessOptions, AwsOptions, TargetOptions, VerifyOptions, require
 from efalaunch.model.progress import Progress
 from efalaunch.model.remote import Shell
-from efalaunch.nccl.runner import Runner
 from efalaunch.ssh.hosts import open_hosts, read_hosts
 from efalaunch.util.text import plural
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from posixpath import basename
 
 from efalaunch.errors import UsageError
+from efalaunch.jobs.job import Launch
 from efalaunch.model.hardware import Hardware
 from efalaunch.model.toolchain import Toolchain
 from efalaunch.nccl.catalog import Benchmark
-from efalaunch.nccl.job import Launch
 from efalaunch.nccl.sizing import Sizing
 
 _OURS = ("NCCL_DEBUG_FILE", "NCCL_TESTS_SPLIT", "NCCL_TESTS_SPLIT_MASK", "EFALAUNCH_JOB")

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 from efalaunch.diagnosis.tables import Table
+from efalaunch.jobs.job import JobRecord
 from efalaunch.model.findings import Finding
 from efalaunch.model.hardware import Hardware
 from efalaunch.model.record import Row, TestStatus
 from efalaunch.nccl.catalog import Benchmark, ceiling
-from efalaunch.nccl.job import JobRecord
 from efalaunch.nccl.thresholds import Floor, Thresholds
 from efalaunch.util.durations import format_duration
 from efalaunch.util.text import plural

@@ -8,12 +8,12 @@ from posixpath import dirname
 from typing import Any
 
 from efalaunch.diagnosis.hosts import HostEvidence
+from efalaunch.jobs.job import Launch
+from efalaunch.jobs.mpirun import Member
 from efalaunch.model.findings import Finding
 from efalaunch.model.remote import NODE_ROOT
 from efalaunch.model.toolchain import Toolchain
-from efalaunch.nccl.job import Launch
 from efalaunch.nccl.launches import logging_environment
-from efalaunch.nccl.mpirun import Member
 
 NAME = "pytorch"
 #: Importing torch from a cold root volume can take minutes.

@@ -11,12 +11,12 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from efalaunch.jobs import scripts
+from efalaunch.jobs.job import Job, JobOutcome
+from efalaunch.jobs.logstream import MAX_LOG_BYTES, BrokenStreamError, LogStream
+from efalaunch.jobs.mpirun import Command, Member, mpirun_command
 from efalaunch.model.remote import ATTEMPTS, Outcome, Shell, run_repeatable
 from efalaunch.model.toolchain import Toolchain
-from efalaunch.nccl import scripts
-from efalaunch.nccl.job import Job, JobOutcome
-from efalaunch.nccl.logstream import MAX_LOG_BYTES, BrokenStreamError, LogStream
-from efalaunch.nccl.mpirun import Command, Member, mpirun_command
 
 SCRIPT_TIMEOUT = 60
 GATHER_TIMEOUT = 180

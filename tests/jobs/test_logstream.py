@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from efalaunch.nccl.logstream import MAX_LOG_BYTES, BrokenStreamError, LogStream
+from efalaunch.jobs.logstream import MAX_LOG_BYTES, BrokenStreamError, LogStream
 
 WHOLE = b"==m== one\na\nb\n==m== ../stranger\nx\n==m== two\nc\n==m== end\n"
 

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from efalaunch.jobs.job import Job
 from efalaunch.model.toolchain import Toolchain
-from efalaunch.nccl.job import Job
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ import shlex
 from collections import defaultdict
 from collections.abc import Mapping
 
+from efalaunch.jobs.job import Job, JobOutcome
+from efalaunch.jobs.runner import Runner
+from efalaunch.jobs.scripts import MAX_JOB_OUTPUT_BYTES
 from efalaunch.model.remote import NODE_ROOT, Outcome
 from efalaunch.model.toolchain import Toolchain
-from efalaunch.nccl.job import Job, JobOutcome
-from efalaunch.nccl.runner import Runner
-from efalaunch.nccl.scripts import MAX_JOB_OUTPUT_BYTES
 from efalaunch.slurm import programs
 from efalaunch.slurm.allocation import Allocation
 

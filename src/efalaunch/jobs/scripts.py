@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Mapping
 
+from efalaunch.jobs.mpirun import Command
 from efalaunch.model.remote import NODE_ROOT
-from efalaunch.nccl.mpirun import Command
 
 MAX_JOB_OUTPUT_BYTES = 4 << 20
 KILL_GRACE_SECONDS = 10

@@ -1,0 +1,1 @@
+"""Start, follow, wait for and kill long commands on nodes."""
