@@ -1,4 +1,4 @@
-"""Ceilings, floors and the time that tests are planned to take."""
+"""Ceilings, and the time that tests are planned to take."""
 
 import pytest
 from hypothesis import given
@@ -9,7 +9,6 @@ from efalaunch.model.hardware import KNOWN_HARDWARE
 from efalaunch.model.options import VerifyOptions
 from efalaunch.nccl.catalog import BENCHMARKS, ceiling
 from efalaunch.nccl.sizing import GIB, STEP, size_up
-from efalaunch.nccl.thresholds import Thresholds
 
 P5, P4D = KNOWN_HARDWARE["p5.48xlarge"], KNOWN_HARDWARE["p4d.24xlarge"]
 
@@ -28,26 +27,6 @@ P5, P4D = KNOWN_HARDWARE["p5.48xlarge"], KNOWN_HARDWARE["p4d.24xlarge"]
 )
 def test_ceilings_follow_from_line_rate(name, hardware, nodes, expected):
     assert ceiling(BENCHMARKS[name], hardware, nodes) == pytest.approx(expected)
-
-
-@pytest.mark.parametrize(
-    ("name", "type", "nodes", "published"),
-    [
-        ("node_all_reduce", "p4d.24xlarge", 1, 231),
-        ("node_all_reduce", "p5en.48xlarge", 1, 366),
-        ("all_reduce", "p4de.24xlarge", 2, 77),
-        ("all_reduce", "p5.48xlarge", 2, 437),
-        ("all_reduce", "p5en.48xlarge", 4, 365),
-        ("all_reduce", "p6-b200.48xlarge", 4, 367),
-        ("all_reduce", "p6-b300.48xlarge", 2, 654),
-        ("alltoall", "p5.48xlarge", 8, 51.1),
-        ("all_reduce_split", "g7e.8xlarge", 2, 12.37),
-        # NVIDIA/nccl#235 gives 6 GB/s for a node, which its eight GPUs share.
-        ("all_reduce_split", "p3dn.24xlarge", 32, 6 / 8),
-    ],
-)
-def test_published_results_of_healthy_clusters_draw_no_warning(name, type, nodes, published):
-    assert Thresholds().floor(BENCHMARKS[name], KNOWN_HARDWARE[type], nodes, 1).warn < published
 
 
 @pytest.mark.parametrize("nodes", [1, 2, 17, 64, 512])

@@ -1,9 +1,12 @@
 """mpirun, nccl-tests and PyTorch on simulated nodes."""
 
+import copy
 import re
 
 import pytest
 
+from efalaunch.model.toolchain import Toolchain
+from efalaunch.nccl.launches import logging_environment
 from tests.sim import nodes
 from tests.sim.nodes import OLD, PYTORCH, Rig, eventually, is_running
 
@@ -13,6 +16,7 @@ LOGIN = ". $R/etc/profile; PATH=$PATH:$(echo $R/usr/local/cuda/efa/test-*); expo
 MPIRUN = "mpirun --hostfile hosts -x PATH -x LD_LIBRARY_PATH "
 SPLIT = "-x NCCL_TESTS_SPLIT_MASK=0x7 all_reduce_perf -b 1G -e 1G -a 3"
 WHOLE = "all_reduce_perf -b 16G -e 16G"
+GB200 = "p6e-gb200.36xlarge"
 INFO = "-x NCCL_DEBUG=INFO "
 
 
@@ -49,7 +53,7 @@ def test_bandwidth_follows_the_published_figures(rig, pair):
     }
     for size, published in {128 << 20: 289, 1 << 30: 437, 8 << 30: 479, 16 << 30: 487}.items():
         assert table[size] == pytest.approx(published, rel=0.04)
-    assert busbw(mpirun(pair, SPLIT)) == pytest.approx(0.92 * 50, rel=0.025)
+    assert busbw(mpirun(pair, SPLIT)) == pytest.approx(0.845 * 50, rel=0.025)
     p4de = beside(rig, kind="p4de.24xlarge")
     assert busbw(mpirun(p4de, "all_reduce_perf -b 1G -e 1G")) == pytest.approx(77, rel=0.04)
     alone = p4de[0].run(LOGIN + "all_reduce_perf -b 1G -e 1G -g 8")
@@ -58,17 +62,54 @@ def test_bandwidth_follows_the_published_figures(rig, pair):
     assert busbw(mpirun(four, WHOLE)) == pytest.approx(377, rel=0.04)
 
 
+def test_a_ring_of_healthy_p5_nodes_reaches_80_to_88_percent_of_line_rate(rig):
+    three = rig.cluster(*(rig.boot() for _ in range(3)))
+    assert 320 <= busbw(mpirun(three, WHOLE)) <= 350
+    assert 40 <= busbw(mpirun(three, SPLIT)) <= 44
+
+
+@pytest.mark.parametrize(
+    ("nccl", "mask", "devices", "expected"),
+    [("2.29.7", 7, "01234567", 46), ("2.30.7", 7, "0246", 23), ("2.30.7", 6, "01234567", 92)],
+)
+def test_nccl_2_30_7_puts_two_lone_gpus_on_one_device(rig, nccl, mask, devices, expected):
+    boxes = beside(rig, kind="p6-b200.48xlarge", image=f"Ubuntu with NCCL {nccl}")
+    result = mpirun(boxes, f"{INFO}-x NCCL_ALGO=Ring {SPLIT.replace('0x7', hex(mask))}")
+    assert set(re.findall(r"via NET/Libfabric/(\d)", result.out)) == set(devices)
+    assert busbw(result) == pytest.approx(expected, rel=0.04)
+    assert sum(map(bool, sent(boxes[1]))) == len(devices)
+
+
+def test_an_ultraserver_keeps_jobs_off_efa_unless_told_not_to(tmp_path, monkeypatch):
+    info = copy.deepcopy(nodes.INSTANCE_TYPES["p6-b200.48xlarge"]) | {"InstanceType": GB200}
+    info["GpuInfo"]["Gpus"][0]["Count"] = info["NetworkInfo"]["EfaInfo"]["MaximumEfaInterfaces"] = 4
+    info["NetworkInfo"]["NetworkPerformance"] = "1600 Gigabit"
+    monkeypatch.setitem(nodes.INSTANCE_TYPES, GB200, info)
+    own = Rig(tmp_path)
+    try:
+        boxes = beside(own, kind=GB200)
+        result = mpirun(boxes, f"-N 4 {INFO}{WHOLE}")
+        assert ("via P2P/MNNVL" in result.out, "via NET" in result.out) == (True, False)
+        assert (busbw(result) > 650, any(sent(boxes[1]))) == (True, False)
+        ours = "".join(f"-x {k}={v} " for k, v in logging_environment(Toolchain()).items())
+        result = mpirun(boxes, f"-N 4 {ours}{WHOLE}")
+        assert ("via P2P/MNNVL" in result.out, "via NET" in result.out) == (False, True)
+        assert (busbw(result) < 350, all(sent(boxes[1]))) == (True, True)
+    finally:
+        own.host.close()
+
+
 def test_only_the_split_test_of_the_slowest_rank_shows_a_slow_rail(rig):
     boxes = beside(rig, "slow-rail")
     assert busbw(mpirun(boxes, WHOLE)) > 0.95 * 487
-    assert busbw(mpirun(boxes, SPLIT.replace("-a 3", ""))) > 0.93 * 46
-    assert busbw(mpirun(boxes, SPLIT)) == pytest.approx(0.75 * 46, rel=0.03)
+    assert busbw(mpirun(boxes, SPLIT.replace("-a 3", ""))) > 0.93 * 42
+    assert busbw(mpirun(boxes, SPLIT)) == pytest.approx(0.75 * 42, rel=0.03)
 
 
 def test_a_slow_node_is_slow_on_the_network_and_a_flaky_one_only_sometimes(rig):
-    assert busbw(mpirun(beside(rig, "slow-node"), SPLIT)) == pytest.approx(0.8 * 46, rel=0.03)
+    assert busbw(mpirun(beside(rig, "slow-node"), SPLIT)) == pytest.approx(0.8 * 42, rel=0.03)
     flaky = beside(rig, "flaky")
-    assert {busbw(mpirun(flaky, SPLIT)) > 42 for _ in range(12)} == {True, False}
+    assert {busbw(mpirun(flaky, SPLIT)) > 38 for _ in range(12)} == {True, False}
 
 
 def test_a_bad_path_slows_only_its_two_ends_together(rig):
@@ -225,7 +266,7 @@ def test_other_programs_really_run_on_each_node_with_their_own_context(pair):
 
 def test_nccl_tests_inside_a_wrapper_still_runs_as_one_job(pair):
     result = mpirun(pair, "-N 1 sh -c 'exec all_reduce_perf -b 1G -e 1G'")
-    assert busbw(result) == pytest.approx(46, rel=0.03)
+    assert busbw(result) == pytest.approx(42, rel=0.03)
     assert re.findall(r" on (\S+) device", result.out) == [box.name for box in pair]
 
 

@@ -5,6 +5,12 @@ from difflib import get_close_matches
 
 from efalaunch.errors import UsageError
 
+#: GB/s each way on one NVLink, by family, where switches give every pair of GPUs all their links.
+_NVLINK_GBS = {
+    **dict.fromkeys(("p4d", "p4de", "p5", "p5e", "p5en"), 25.0),
+    **dict.fromkeys(("p6-b200", "p6-b300", "p6e-gb200"), 50.0),
+}
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -28,6 +34,24 @@ class Hardware:
     def line_rate(self) -> float | None:
         """GB/s in each direction."""
         return None if self.gbps is None else self.gbps / 8
+
+    # These follow from the type's name, so that they also hold for the Hardware of a stored run.
+
+    @property
+    def family(self) -> str:
+        """The type without its size, such as p5en."""
+        return self.instance_type.partition(".")[0]
+
+    @property
+    def nvlink_rate(self) -> float | None:
+        """GB/s in each direction between a GPU and the NVLink switches; None without switches."""
+        per_link = _NVLINK_GBS.get(self.family)
+        return self.nvlinks * per_link if self.nvlinks and per_link else None
+
+    @property
+    def paired_gpus(self) -> bool:
+        """Whether each PCIe switch holds two GPUs and two of NCCL's network devices."""
+        return self.family in ("p5en", "p6-b200")
 
 
 _TYPES = (

@@ -8,9 +8,6 @@ from efalaunch.model.record import Scope
 
 Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "alltoall"]
 
-# Every NVLink generation in these types carries at least this, in GB/s each way.
-NVLINK_GBS = 25.0
-
 
 @dataclass(frozen=True)
 class Benchmark:
@@ -19,7 +16,8 @@ class Benchmark:
     name: str
     collective: Collective
     scope: Scope
-    #: One group for each GPU position, with one GPU from every node: all bytes cross the network.
+    #: Run in groups that each take the same GPU, or two, from every node, so that the network is
+    #: the limit. Its figure is always one GPU's share.
     split: bool = False
 
     @property
@@ -44,14 +42,30 @@ ALLTOALL = (
 BENCHMARKS = {benchmark.name: benchmark for benchmark in (NODE, PAIR, *QUICK, *ALLTOALL)}
 
 
-def group_size(benchmark: Benchmark, nodes: int, gpus: int) -> int:
-    """How many ranks take part in one collective."""
-    return nodes if benchmark.split else nodes * gpus
+def split_width(hardware: Hardware | None, gpus: int) -> int:
+    """How many of a node's GPUs go in each group of a split test.
+
+    NCCL 2.30.7 gives a GPU that is alone in its group the first network device on its PCIe switch.
+    Where two GPUs share a switch, both then take the same device, unless they are in one group.
+    """
+    return 2 if hardware and hardware.paired_gpus and gpus == hardware.gpus else 1
 
 
-def bus_factor(benchmark: Benchmark, nodes: int, gpus: int) -> float:
-    """Bus bandwidth over algorithm bandwidth, as nccl-tests defines them."""
-    ranks = group_size(benchmark, nodes, gpus)
+def width_factor(benchmark: Benchmark, nodes: int, width: int) -> float:
+    """A split group's bus bandwidth over one GPU's share, with `width` GPUs from each node."""
+    if benchmark.collective == "alltoall" and nodes > 1 and width > 1:
+        return _alltoall_gain(nodes, width)
+    return width
+
+
+def _alltoall_gain(nodes: int, gpus: int) -> float:
+    """Bus bandwidth also counts the bytes that stay on the node."""
+    ranks = nodes * gpus
+    return (ranks - 1) / ranks * nodes / (nodes - 1)
+
+
+def bus_factor(benchmark: Benchmark, ranks: int) -> float:
+    """Bus bandwidth over algorithm bandwidth in a group of `ranks`, as nccl-tests defines them."""
     return (2 if benchmark.collective == "all_reduce" else 1) * (ranks - 1) / ranks
 
 
@@ -60,7 +74,7 @@ def link_rate(benchmark: Benchmark, hardware: Hardware | None, nodes: int) -> fl
     if hardware is None or not hardware.gpus:
         return None
     if benchmark.scope == "node":
-        return hardware.nvlinks * NVLINK_GBS if hardware.nvswitch and hardware.nvlinks else None
+        return hardware.nvlink_rate
     if hardware.line_rate is None:
         return None
     per_gpu = hardware.line_rate / hardware.gpus
@@ -70,8 +84,7 @@ def link_rate(benchmark: Benchmark, hardware: Hardware | None, nodes: int) -> fl
         # Between the GPUs of one node these go over PCIe, which may be slower than the network.
         return None
     if benchmark.collective == "alltoall":
-        ranks = nodes * hardware.gpus
-        return per_gpu * (ranks - 1) / ranks * nodes / (nodes - 1)
+        return per_gpu * _alltoall_gain(nodes, hardware.gpus)
     return hardware.line_rate
 
 
@@ -82,5 +95,5 @@ def ceiling(benchmark: Benchmark, hardware: Hardware | None, nodes: int) -> floa
         return None
     if benchmark.name == "all_reduce" and nodes == 2:
         # On two nodes NCCL picks a tree, whose payload crosses the network only once.
-        return rate * bus_factor(benchmark, nodes, hardware.gpus)
+        return rate * bus_factor(benchmark, nodes * hardware.gpus)
     return rate

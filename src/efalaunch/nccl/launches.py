@@ -8,7 +8,7 @@ from efalaunch.errors import UsageError
 from efalaunch.jobs.job import Launch
 from efalaunch.model.hardware import Hardware
 from efalaunch.model.toolchain import Toolchain
-from efalaunch.nccl.catalog import Benchmark
+from efalaunch.nccl.catalog import Benchmark, split_width
 from efalaunch.nccl.sizing import Sizing
 
 _OURS = ("NCCL_DEBUG_FILE", "NCCL_TESTS_SPLIT", "NCCL_TESTS_SPLIT_MASK", "EFALAUNCH_JOB")
@@ -22,8 +22,10 @@ def check_environment(environment: Mapping[str, str]) -> None:
 
 
 def logging_environment(tools: Toolchain, *, logged: bool = True) -> dict[str, str]:
-    """What every NCCL job needs: a log that proves its transport, and one bootstrap interface."""
+    """What every NCCL job needs: to use EFA, a log that proves it, and one bootstrap interface."""
     environment = {"NCCL_DEBUG": "INFO" if logged else "WARN", "NCCL_DEBUG_SUBSYS": "INIT,NET,ENV"}
+    # In an UltraServer NVLink joins the nodes, and would carry the job in place of EFA.
+    environment["NCCL_MNNVL_ENABLE"] = "0"
     if tools.interface:
         # Without the "=", NCCL takes a prefix, and eth1 would also match eth10.
         environment["NCCL_SOCKET_IFNAME"] = f"={tools.interface}"
@@ -38,8 +40,12 @@ def benchmark_launch(
     *,
     gpus: int,
     logged: bool,
+    overrides: Mapping[str, str] | None = None,
 ) -> Launch:
-    """Current plugins choose their own settings, so only old ones are given any."""
+    """Current plugins choose their own settings, so only old ones are given any.
+
+    `overrides` are the user's variables, which the runner sets on top of these.
+    """
     environment = logging_environment(tools, logged=logged)
     if tools.library_path:
         environment["LD_LIBRARY_PATH"] = ":".join(tools.library_path)
@@ -53,13 +59,21 @@ def benchmark_launch(
         # On types without RDMA read this setting aborts the job.
         environment["FI_EFA_USE_DEVICE_RDMA"] = "1"
     if benchmark.split:
-        if gpus & (gpus - 1):
-            environment["NCCL_TESTS_SPLIT"] = f"MOD {gpus}"
-        else:
-            environment["NCCL_TESTS_SPLIT_MASK"] = hex(gpus - 1)
-        # In an UltraServer NVLink joins the nodes, and would carry this in place of EFA.
-        environment["NCCL_MNNVL_ENABLE"] = "0"
+        environment |= _split(benchmark, gpus, split_width(hardware, gpus), overrides or {})
     return Launch((f"{tools.tests_dir}/{benchmark.program}", *sizing.arguments()), environment)
+
+
+def _split(
+    benchmark: Benchmark, gpus: int, width: int, overrides: Mapping[str, str]
+) -> dict[str, str]:
+    if gpus & (gpus - 1):
+        return {"NCCL_TESTS_SPLIT": f"MOD {gpus}"}
+    if width == 1 or benchmark.collective == "alltoall":
+        return {"NCCL_TESTS_SPLIT_MASK": hex(gpus - width)}
+    # With two GPUs from a node, a tree's bus bandwidth is up to 1.5 times what the network carried.
+    if overrides.get("NCCL_ALGO", "ring").lower() == "ring":
+        return {"NCCL_TESTS_SPLIT_MASK": hex(gpus - width), "NCCL_ALGO": "Ring"}
+    return {"NCCL_TESTS_SPLIT_MASK": hex(gpus - 1)}
 
 
 def _version(text: str | None) -> tuple[int, int] | None:

@@ -1,13 +1,16 @@
 """Judge one job by how it ended and the table that it printed."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from efalaunch.diagnosis.hosts import HostEvidence
 from efalaunch.diagnosis.tables import Table
 from efalaunch.jobs.job import JobRecord
 from efalaunch.model.findings import Finding
 from efalaunch.model.hardware import Hardware
 from efalaunch.model.record import Row, TestStatus
-from efalaunch.nccl.catalog import Benchmark, ceiling
+from efalaunch.nccl.catalog import Benchmark, ceiling, width_factor
+from efalaunch.nccl.split import per_gpu, width_of
 from efalaunch.nccl.thresholds import Floor, Thresholds
 from efalaunch.util.durations import format_duration
 from efalaunch.util.text import plural
@@ -57,8 +60,18 @@ def measure(
     last_lines: tuple[str, ...],
     hardware: Hardware | None,
     thresholds: Thresholds,
+    logs: Iterable[HostEvidence] = (),
 ) -> Measurement:
-    """`tables` are those in the job's output, of which there should be one."""
+    """`tables` are those in the job's output, of which there should be one.
+
+    `logs` are its nodes' logs of it or, if it kept none, of another split test. A split test's
+    figures come out as one GPU's share, whichever split it ran.
+    """
+    if benchmark.split:
+        tables = [
+            per_gpu(table, width_factor(benchmark, len(job.nodes), width_of(table) or 1))
+            for table in tables
+        ]
     floor = thresholds.floor(benchmark, hardware, len(job.nodes), job.bandwidth_share)
     most = ceiling(benchmark, hardware, len(job.nodes))
     wrong = next((table for table in tables if table.wrong_rows or table.out_of_bounds), None)
@@ -106,7 +119,7 @@ def _gap(job: JobRecord, benchmark: Benchmark, tables: list[Table], most: float 
         return "it stopped short of its largest size, perhaps for lack of GPU memory"
     if any(row.out_of_place.wrong is None for row in table.rows):
         return "it did not check its results"
-    if benchmark.split and len({rank.group for rank in table.ranks}) != job.ranks_per_node:
+    if benchmark.split and width_of(table) is None:
         return "this nccl-tests ignores the split mask, which needs version 2.13.4"
     if benchmark.split and most and table.rows[-1].busbw > most * _IMPOSSIBLE:
         return f"{table.rows[-1].busbw:.1f} GB/s is more than the network's {most:.1f}"

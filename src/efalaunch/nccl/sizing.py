@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from efalaunch.model.hardware import Hardware
-from efalaunch.nccl.catalog import Benchmark, bus_factor, link_rate
+from efalaunch.nccl.catalog import Benchmark, bus_factor, link_rate, split_width, width_factor
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -56,7 +56,10 @@ def size_up(
 ) -> Sizing:
     """The largest messages that fit the GPUs and the time, and as many iterations as then fit."""
     rate = (link_rate(benchmark, hardware, nodes) or UNKNOWN_RATE) * 1e9 * EFFICIENCY
-    per_byte = max(bus_factor(benchmark, nodes, gpus), 0.5) / rate
+    width = split_width(hardware, gpus) if benchmark.split else gpus
+    if benchmark.split:
+        rate *= width_factor(benchmark, nodes, width)
+    per_byte = max(bus_factor(benchmark, nodes * width), 0.5) / rate
     # nccl-tests keeps back up to 5 GiB, and checking results takes three buffers.
     room = (gpu_memory_mib * MIB - 5 * GIB) // 3
     wanted = 4 * GIB if benchmark.scope != "cluster" or benchmark.split else 16 * GIB
@@ -66,7 +69,7 @@ def size_up(
     sizes = [largest // STEP**step for step in range(steps)]
 
     hops = 2 if benchmark.collective == "all_reduce" else 1
-    local = 0 if benchmark.split else nodes * (gpus - 1)
+    local = nodes * (width - 1)
     latency = hops * ((nodes - 1) * NETWORK_HOP_SECONDS + local * LOCAL_HOP_SECONDS)
     sweep = sum(size * per_byte + latency for size in sizes)
     # Each size runs out of place and in place, with a pass to settle and one to check results.

@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from efalaunch.errors import UsageError
+from efalaunch.model.findings import Finding
 from efalaunch.model.hardware import Hardware
 from efalaunch.nccl.catalog import BENCHMARKS, Benchmark, link_rate
 from efalaunch.util.tomlfile import read_toml, unknown_key
 
 FORMAT_VERSION = 1
+#: A user's floor under this share of the built-in one is likelier a slip than a choice.
+IMPLAUSIBLE = 0.5
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,43 @@ class Thresholds:
         if benchmark.name in self.fractions:
             chosen = rate * self.fractions[benchmark.name]
             return Floor(chosen, chosen, False)
-        fail, warn = _built_in(benchmark, hardware)
+        fail, warn = _built_in(benchmark, hardware, nodes)
         return Floor(rate * bandwidth_share * fail, rate * bandwidth_share * warn, True)
 
+    def doubts(self, hardware: Hardware | None, nodes: int) -> list[Finding]:
+        """A warning for each floor in the file that is so low that a faulty cluster would pass."""
+        found = []
+        for name, benchmark in BENCHMARKS.items():
+            size = {"node": 1, "pair": 2, "cluster": max(nodes, 2)}[benchmark.scope]
+            own = self.floor(benchmark, hardware, size, 1)
+            usual = Thresholds().floor(benchmark, hardware, size, 1)
+            if own is None or own.provisional:
+                continue
+            # Without a built-in floor to go by, only a number that looks like a share stands out.
+            if own.fail < usual.fail * IMPLAUSIBLE if usual else own.fail <= 1:
+                found.append(self._doubt(name, own, usual))
+        return found
 
-def _built_in(benchmark: Benchmark, hardware: Hardware) -> tuple[float, float]:
+    def _doubt(self, name: str, own: Floor, usual: Floor | None) -> Finding:
+        section = "floors" if name in self.floors else "fractions"
+        value = self.floors.get(name, self.fractions.get(name, 0))
+        beside = f", where the built-in one is {usual.fail:.3g}" if usual else ""
+        remedy = "Raise it, or leave it out."
+        if section == "floors" and 0 < value <= 1:
+            remedy = f"[floors] is in GB/s. For {value:.0%} of the link rate, use [fractions]."
+        return Finding(
+            id="floor-implausible",
+            severity="warning",
+            summary=f"The thresholds file gives {name} a floor of only {own.fail:.3g} GB/s"
+            f"{beside}, so a slow cluster would pass it.",
+            remedy=remedy,
+            evidence=(f"[{section}] {name} = {value:g}",),
+            action="fix",
+        )
+
+
+def _built_in(benchmark: Benchmark, hardware: Hardware, nodes: int) -> tuple[float, float]:
+    """The shares of the link rate under which a test fails and warns; see docs/bandwidth.md."""
     if benchmark.scope == "node":
         return 0.60, 0.60
     if benchmark.collective == "alltoall":
@@ -61,8 +96,14 @@ def _built_in(benchmark: Benchmark, hardware: Hardware) -> tuple[float, float]:
         return 0.30, 0.40
     if not benchmark.split:
         return 0.50, 0.60
-    # P5 and later reach 91 to 94% of line rate in published runs, so a node that is 20% down
-    # gives 73 to 75%, which must fail even where there are no peers to compare it with.
+    # A node that is 20% down must fail even where there are no peers to compare it with. Published
+    # runs reach 80 to 88% of line rate on P5 and P5e, which that makes 64 to 70%.
+    if hardware.family in ("p5", "p5e"):
+        return 0.70, 0.78
+    # The only published runs of more than eight P6-B300 nodes reach 73 to 80%.
+    if hardware.family == "p6-b300" and nodes > 8:
+        return 0.65, 0.70
+    # Later types reach 91 to 96%, which it makes 73 to 77%.
     if hardware.nvswitch and (hardware.gbps or 0) >= 3200:
         return 0.78, 0.85
     return 0.70, 0.80

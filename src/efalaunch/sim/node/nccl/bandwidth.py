@@ -1,8 +1,8 @@
 """How long a collective takes, and which devices carry it.
 
 The curves are fitted to bus bandwidths that AWS and others publish: for p5.48xlarge on two nodes,
-289 GB/s at 128 MiB and 487 at 16 GiB; for four-node rings, 91 to 94% of the line rate. Nobody
-publishes figures for split tests, so those are estimates.
+289 GB/s at 128 MiB and 487 at 16 GiB; for rings, 80 to 88% of the line rate on P5 and P5e, and 91
+to 94% on later types. Nobody publishes figures for split tests, so those are estimates.
 """
 
 import math
@@ -47,14 +47,16 @@ class Fabric:
         self._groups = groups
         gpus: dict[Node, list[int]] = {}
         stacks: dict[Node, Stack] = {}
+        rails: dict[Node, dict[int, int]] = {}
         for group in groups:
             for stack, devices in group.gpus.items():
                 gpus.setdefault(stack.node, []).extend(devices)
                 stacks[stack.node] = stack
+                rails.setdefault(stack.node, {}).update({d: group.rail(stack, d) for d in devices})
         self.gpus = gpus
         networked = any(group.networked for group in groups)
         self._health = {node: _health(node, networked) for node in gpus}
-        self._rails = {node: _rails(stacks[node], devices) for node, devices in gpus.items()}
+        self._rails = {node: _rails(stacks[node], rails[node]) for node in gpus}
         first = groups[0].nodes[0]
         self.dice = first.dice("noise", first.jobs_run, len(gpus))
         self._noise = 1 + min(max(self.dice.gauss(0, 0.007), -0.015), 0.015)
@@ -76,13 +78,14 @@ class Fabric:
         latency = 40 + _HOP_US * hops
         if nodes == 1:
             return [Curve(line * 0.9 * health, latency, 12)]
+        efficiency = min(map(_ring_efficiency, group.nodes))
         if ranks == nodes:
-            rate = line * (0.91 if collective == "alltoall" else 0.935)
+            rate = line * (efficiency - (0.035 if collective == "alltoall" else 0.01))
             return [Curve(rate * health, latency, 12)]
         if collective == "alltoall":
             ceiling = line / (ranks / nodes) * (ranks - 1) / ranks * nodes / (nodes - 1)
             return [Curve(min(ceiling * 0.88, local) * health, latency, 12)]
-        ring = Curve(min(line * 0.945, local * 1.04) * health, latency, 8)
+        ring = Curve(min(line * efficiency, local * 1.04) * health, latency, 8)
         if collective != "all_reduce" or _forces_ring(group):
             return [ring]
         if nodes == 2:
@@ -103,7 +106,8 @@ class Fabric:
                 sent = payload_bytes
             for stack, devices in group.gpus.items() if group.networked else ():
                 if stack.transport == "efa":
-                    _spread(traffic[stack.node], stack.node, devices, sent)
+                    rails = [group.rail(stack, device) for device in devices]
+                    _spread(traffic[stack.node], stack.node, rails, sent)
         for node, devices in self.gpus.items():
             if node.powered:
                 node.counters.carry(traffic[node])
@@ -115,6 +119,11 @@ def _spread(traffic: Counter[int], node: Node, devices: Sequence[int], sent: flo
         cards = node.cards_used(device)
         for card in cards:
             traffic[card] += int(sent / len(devices) / len(cards))
+
+
+def _ring_efficiency(node: Node) -> float:
+    """The share of line rate that a healthy ring reaches."""
+    return 0.86 if node.hardware.instance_type.startswith(("p5.48", "p5e.")) else 0.945
 
 
 def _forces_ring(group: Group) -> bool:
@@ -155,8 +164,8 @@ def _local_rate(node: Node, collective: str) -> float:
     return rate * 0.76 if hardware.nvlinks >= 18 and collective != "all_reduce" else rate
 
 
-def _rails(stack: Stack, devices: Sequence[int]) -> Mapping[int, float]:
-    """The GB/s that the network gives each GPU in a job."""
+def _rails(stack: Stack, devices: Mapping[int, int]) -> Mapping[int, float]:
+    """The GB/s that the network gives each GPU in a job. `devices` holds the rail of each."""
     node = stack.node
     hardware = node.hardware
     if stack.transport != "efa":
@@ -164,10 +173,10 @@ def _rails(stack: Stack, devices: Sequence[int]) -> Mapping[int, float]:
     card_rate = hardware.gbps / 8 / max(hardware.max_efa, node.machine.efa_interfaces)
     if hardware.gpudirect and not stack.gpudirect:
         card_rate *= NO_GPUDIRECT
-    users = Counter(card for device in devices for card in node.cards_used(device))
+    users = Counter(card for rail in devices.values() for card in node.cards_used(rail))
     slow = node.weak_gpu if node.has("slow-rail") else None
     return {
-        device: sum(card_rate / users[card] for card in node.cards_used(device))
-        * (SLOW_RAIL if device == slow else 1)
-        for device in devices
+        device: sum(card_rate / users[card] for card in node.cards_used(rail))
+        * (SLOW_RAIL if rail == slow else 1)
+        for device, rail in devices.items()
     }

@@ -45,9 +45,26 @@ class Group:
         return list(dict.fromkeys(stack.node for stack in self.gpus))
 
     @cached_property
+    def multi_node_nvlink(self) -> bool:
+        """Whether its nodes are in one UltraServer, and talk over its NVLink."""
+        servers = {stack.ultraserver for stack in self.gpus}
+        return len(self.nodes) > 1 and len(servers) == 1 and None not in servers
+
+    @cached_property
     def networked(self) -> bool:
         """Whether any of its bytes go through a network device."""
-        return len(self.nodes) > 1 or (len(self.ranks) > 1 and self.ranks[0][0].stack.loops_back)
+        if len(self.nodes) > 1:
+            return not self.multi_node_nvlink
+        return len(self.ranks) > 1 and self.ranks[0][0].stack.loops_back
+
+    def rail(self, stack: Stack, device: int) -> int:
+        """The GPU whose network device carries this GPU's bytes, which is usually itself.
+
+        From 2.30.7 NCCL numbers a GPU among those of its PCIe switch that are in the communicator.
+        One that is there alone takes the switch's first device.
+        """
+        alone = device ^ 1 not in self.gpus[stack]
+        return device & ~1 if stack.paired_gpus and alone and stack.nccl_from(2, 30, 7) else device
 
 
 def start(processes: Sequence[Process], groups: Sequence[Group], cloud: Cloud) -> None:
@@ -205,7 +222,7 @@ def _connect(group: Group) -> None:
             # Each GPU leaves the node through its own devices, to the same GPU of the next.
             step = 1 if len(group.nodes) == 1 else len(group.gpus[process.stack])
             before, after = (rank - step) % size, (rank + step) % size
-            via = remote.format(device)
+            via = remote.format(group.rail(process.stack, device))
             for hop in (
                 f"{before}[{group.ranks[before][1]}] -> {me} [receive]",
                 f"{me} -> {after}[{group.ranks[after][1]}] [send]",
@@ -217,7 +234,9 @@ def _connect(group: Group) -> None:
 def _routes(stack: Stack, group: Group) -> tuple[str, str]:
     """How its channels are logged within the node and over the network, if they are logged."""
     local = remote = ""
-    if len(group.gpus[stack]) > 1 and not stack.loops_back and log.shown(stack, [("INIT", "-")]):
+    if group.multi_node_nvlink and log.shown(stack, [("INIT", "-")]):
+        local = "P2P/MNNVL"
+    elif len(group.gpus[stack]) > 1 and not stack.loops_back and log.shown(stack, [("INIT", "-")]):
         direct = stack.node.hardware.nvlinks and stack.env.get("NCCL_P2P_DISABLE") != "1"
         peer = "P2P/CUMEM" if stack.nccl_from(2, 19) else "P2P/IPC"
         local = peer if direct else "SHM/direct/direct"

@@ -14,6 +14,8 @@ from efalaunch.sim.node.node import Node
 #: `efa` and `tcp` are libfabric's providers, under the plugin; `socket` is NCCL's own.
 Transport = Literal["efa", "tcp", "socket"]
 
+_NODES_AN_ULTRASERVER = 18
+
 
 @dataclass(frozen=True)
 class Library:
@@ -88,6 +90,16 @@ class Stack:
     def paired_gpus(self) -> bool:
         """Whether each PCIe switch holds two GPUs and two of the plugin's network devices."""
         return self.node.hardware.instance_type.startswith(("p5en.", "p6-b200."))
+
+    @property
+    def ultraserver(self) -> int | None:
+        """The UltraServer over whose NVLink it may reach other nodes. They fill in launch order."""
+        wanted = (
+            self.env.get("NCCL_MNNVL_ENABLE") != "0" and self.env.get("NCCL_P2P_DISABLE") != "1"
+        )
+        if wanted and self.node.hardware.instance_type.startswith("p6e-gb"):
+            return self.node.machine.index // _NODES_AN_ULTRASERVER
+        return None
 
     @property
     def loops_back(self) -> bool:
