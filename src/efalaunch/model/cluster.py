@@ -54,6 +54,13 @@ class Cluster:
     market: Market = "on-demand"
     placement_group: str | None = None
     capacity_reservation_id: str | None = None
+    #: When EC2 starts to terminate a Capacity Block's nodes. Only `with_block_ends` reads it.
+    ends_at: datetime | None = None
+
+    @property
+    def prepaid(self) -> bool:
+        """Whether its nodes are paid for already, so that running them adds no hourly cost."""
+        return self.market == "capacity-block"
 
     @property
     def deadline_unconfirmed(self) -> tuple[str, ...]:
