@@ -17,6 +17,7 @@ from efalaunch.util.text import natural_key
 #: As SSM paths and image names spell them, in order of preference.
 _SYSTEMS = {
     "ubuntu-24.04": "Ubuntu 24.04",
+    "ubuntu-26.04": "Ubuntu 26.04",
     "ubuntu-22.04": "Ubuntu 22.04",
     "amazon-linux-2023": "Amazon Linux 2023",
 }
@@ -56,13 +57,12 @@ class Image:
     login_guessed: bool
     owner_id: str
     amazon: bool
+    public: bool
 
     @property
     def has_pytorch(self) -> bool:
         """Whether its name says that it comes with PyTorch."""
         return "pytorch" in self.name.lower()
-
-    public: bool
 
 
 @dataclass(frozen=True)
