@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 from efalaunch.aws.calls import filters, tags_of
@@ -35,6 +35,14 @@ class Reservation:
         """Whether it may yet become active."""
         return self.state in ("scheduled", "pending", "payment-pending", "assessing", "delayed")
 
+    @property
+    def usable_until(self) -> datetime | None:
+        """When EC2 starts to terminate a Capacity Block's instances."""
+        if self.market != "capacity-block" or self.ends_at is None:
+            return None
+        ultraserver = "-gb" in self.instance_type
+        return self.ends_at - timedelta(minutes=60 if ultraserver else 30)
+
 
 def describe_reservation(aws: Aws, reservation_id: str) -> Reservation:
     """One of the account's reservations, or one shared with it."""
@@ -54,14 +62,19 @@ def describe_reservation(aws: Aws, reservation_id: str) -> Reservation:
     return _reservation(items[0], aws.account)
 
 
-def idle_reservations(aws: Aws, instance_type: str) -> list[Reservation]:
-    """Those for this type that are being paid for and have room."""
+def list_reservations(aws: Aws, conditions: Mapping[str, str] | None = None) -> list[Reservation]:
+    """The account's own, and those shared with it, that pass these filters."""
     with translated("looking for capacity reservations"):
         pages = aws.ec2.get_paginator("describe_capacity_reservations").paginate(
-            Filters=filters({"instance-type": instance_type, "state": "active"})
+            Filters=filters(conditions or {})
         )
         items = [item for page in pages for item in page["CapacityReservations"]]
-    found = (_reservation(item, aws.account) for item in items)
+    return [_reservation(item, aws.account) for item in items]
+
+
+def idle_reservations(aws: Aws, instance_type: str) -> list[Reservation]:
+    """Those for this type that are being paid for and have room."""
+    found = list_reservations(aws, {"instance-type": instance_type, "state": "active"})
     return [reservation for reservation in found if reservation.free]
 
 

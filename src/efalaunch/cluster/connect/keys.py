@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from efalaunch.errors import UsageError
+from efalaunch.util.paths import expand_path
 from efalaunch.util.text import read_text
 
 MAX_KEY_FILE_BYTES = 64 << 10
@@ -95,7 +96,7 @@ def public_half(path: Path) -> str:
             serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
         ).decode()
     except (ValueError, TypeError, UnsupportedAlgorithm):
-        beside = path.expanduser().with_name(f"{path.name}.pub")
+        beside = expand_path(path).with_name(f"{path.name}.pub")
         if beside.is_file():
             return read_public_keys(beside)[0]
         raise UsageError(

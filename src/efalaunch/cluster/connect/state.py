@@ -8,6 +8,7 @@ from pathlib import Path
 import platformdirs
 
 from efalaunch.errors import UsageError
+from efalaunch.util.paths import expand_path
 
 #: A later layout gets another folder, and leaves this one readable.
 _LAYOUT = "clusters-v1"
@@ -17,7 +18,7 @@ _REMEDY = "Set EFALAUNCH_STATE_DIR to a folder that you can write."
 def state_dir() -> Path:
     """The folder of all local state. It may not exist yet."""
     chosen = os.environ.get("EFALAUNCH_STATE_DIR")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_state_path("efalaunch")
+    return expand_path(chosen) if chosen else platformdirs.user_state_path("efalaunch")
 
 
 def is_cluster_id(text: str) -> bool:

@@ -48,7 +48,7 @@ def launch(aws: Aws, plan: LaunchPlan, progress: Progress) -> Cluster:
             progress.warn("The launch failed, so its nodes are being removed.")
         warn_of_leftovers(tear_down(aws, progress, plan.id, hurry=hurry), progress)
         if isinstance(error, EfalaunchError):
-            better = batch.explained(error, plan, plan.options.count)
+            better = batch.explained(error, plan, plan.count)
             if better is not error:
                 raise better from error
         raise
@@ -58,7 +58,7 @@ def _wait_for_reservation(
     aws: Aws, plan: LaunchPlan, give_up_at: float, progress: Progress
 ) -> None:
     """Before anything is made, since a block may be hours away."""
-    reservation, count = plan.reservation, plan.options.count
+    reservation, count = plan.reservation, plan.count
     if reservation is None or (reservation.state == "active" and reservation.free >= count):
         return
     progress.phase(f"Waiting for {reservation.id}")
@@ -181,9 +181,7 @@ class _Search:
         plan = self.plan
         lines = [f"{z}: {why}" for z, why in sorted({**plan.passed_over, **self.refusals}.items())]
         waited = f" in {format_duration(plan.options.wait)}" if plan.options.wait else ""
-        summary = (
-            f"No zone had capacity for {plan.options.count} x {plan.instance_type.name}{waited}."
-        )
+        summary = f"No zone had capacity for {plan.count} x {plan.instance_type.name}{waited}."
         remedy = (
             "Keep trying with --wait 2h, use a Capacity Block with --capacity-reservation, "
             "or try --placement-group none, fewer nodes or another --region."

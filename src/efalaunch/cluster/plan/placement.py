@@ -62,6 +62,7 @@ def wanted_subnets(
 
 def choose_placements(
     options: LaunchOptions,
+    count: int,
     route: Route,
     instance_type: InstanceType,
     site: Site,
@@ -74,15 +75,13 @@ def choose_placements(
     passed_over: dict[str, str] = {}
     objected: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
     for subnet in site.subnets:
-        layout, why = choose_layout(
-            instance_type, options.nic_layout, options.count, subnet.free_addresses
-        )
+        layout, why = choose_layout(instance_type, options.nic_layout, count, subnet.free_addresses)
         arguments = _arguments(options, instance_type, site, subnet, reservation)
         price = (survey.prices or {}).get(subnet.zone)
         every.append(Placement(subnet.zone, subnet.zone_id, subnet.id, layout, arguments, price))
         objections = [
-            *_room_objections(options, instance_type, subnet, layout, survey),
-            *_route_objections(options, route, subnet, layout, survey),
+            *_room_objections(count, instance_type, subnet, layout, survey),
+            *_route_objections(options, count, route, subnet, layout, survey),
         ]
         for objection in objections:
             key = (objection.id, objection.summary, objection.remedy)
@@ -136,7 +135,7 @@ def _arguments(
 
 
 def _room_objections(
-    options: LaunchOptions,
+    count: int,
     instance_type: InstanceType,
     subnet: Subnet,
     layout: Layout,
@@ -153,12 +152,12 @@ def _room_objections(
                 f"It is offered in {offered}." if offered else "Choose another --region.",
             )
         )
-    needed = layout.addresses * options.count
+    needed = layout.addresses * count
     if needed > subnet.free_addresses:
         found.append(
             _Objection(
                 "subnet-full",
-                f"The subnet has too few free addresses for {plural(options.count, 'node')}.",
+                f"The subnet has too few free addresses for {plural(count, 'node')}.",
                 f"{subnet.id} has {subnet.free_addresses:,} free addresses, of {needed:,} needed",
                 "Use --nic-layout efa-only, which takes one address a node."
                 if layout.addresses > 1
@@ -169,7 +168,7 @@ def _room_objections(
 
 
 def _route_objections(
-    options: LaunchOptions, route: Route, subnet: Subnet, layout: Layout, survey: Survey
+    options: LaunchOptions, count: int, route: Route, subnet: Subnet, layout: Layout, survey: Survey
 ) -> list[_Objection]:
     way_out = (survey.ways_out or {}).get(subnet.id)
     if way_out is None:
@@ -177,7 +176,7 @@ def _route_objections(
     found = []
     # EC2 gives a public address only to an instance with a single interface.
     all_public = (subnet.assigns_public_addresses and len(layout.interfaces) == 1) or (
-        route == "public" and options.count == 1
+        route == "public" and count == 1
     )
     online = way_out == "nat" or (way_out == "gateway" and all_public)
     use_nat = "Run `efalaunch infra deploy --nat`, or give a --subnet that has NAT"

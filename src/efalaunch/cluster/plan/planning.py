@@ -22,7 +22,7 @@ from efalaunch.cluster.plan.request import LaunchPlan
 from efalaunch.cluster.plan.site import find_site, parse_ids
 from efalaunch.cluster.plan.survey import take_survey
 from efalaunch.cluster.plan.userdata import authorize_part, read_user_data
-from efalaunch.errors import EfalaunchError
+from efalaunch.errors import EfalaunchError, UsageError
 from efalaunch.model import tags
 from efalaunch.model.findings import Finding, worst_first
 from efalaunch.model.options import AccessOptions, LaunchOptions, Route, require
@@ -51,7 +51,8 @@ def plan_launch(
 ) -> LaunchPlan:
     """Input that leaves nothing to plan is raised; all other problems are in `preflight`."""
     _check_options(options, access)
-    name, cluster_id = naming.new_identity(options.name, options.type.strip())
+    if options.name is not None:
+        naming.check_name(options.name)
     user_tags = naming.parse_tags(options.tag)
     user_parts = read_user_data(options.user_data) if options.user_data else []
     keys = [key for path in options.authorize_key for key in read_public_keys(path)]
@@ -61,20 +62,24 @@ def plan_launch(
 
     progress.phase("Preflight")
     owner = aws.owner
-    instance_type = describe_type(aws, options.type)
-    choose_layout(instance_type, options.nic_layout, options.count)
     reservation = _reservation(aws, options)
+    type_name, count = type_and_count(options, reservation)
+    options = replace(options, type=type_name, count=count)
+    name, cluster_id = naming.new_identity(options.name, type_name.strip())
+    instance_type = describe_type(aws, type_name)
+    choose_layout(instance_type, options.nic_layout, count)
     site = find_site(aws, options, route)
     site = replace(site, subnets=wanted_subnets(site, options, reservation))
     image = resolve_image(aws, options.ami, instance_type.architecture)
     survey = take_survey(aws, name, options, route, instance_type, site, reservation)
-    choice = choose_placements(options, route, instance_type, site, reservation, survey)
+    choice = choose_placements(options, count, route, instance_type, site, reservation, survey)
     ssh_sources, access_findings = _ssh_sources(aws, route, access, site.vpc_id)
     login_user = access.ssh_user or image.login_user
     plan = LaunchPlan(
         name=name,
         id=cluster_id,
         options=options,
+        count=count,
         planned_at=aws.clock.now(),
         instance_type=instance_type,
         image=image,
@@ -110,6 +115,25 @@ def plan_launch(
     ]
     findings += _rehearsal(aws, plan, refused=any(f.severity == "error" for f in findings))
     return replace(plan, preflight=tuple(worst_first(findings)))
+
+
+def type_and_count(options: LaunchOptions, reservation: Reservation | None) -> tuple[str, int]:
+    """What to launch. A reservation implies its type, and every place that is free in it."""
+    type_name, count = options.type, options.count
+    if reservation:
+        type_name = reservation.instance_type if type_name is None else type_name
+        # With no place free it implies its size, and preflight says that it is full or not active.
+        count = count or reservation.free or reservation.total
+        require(
+            count,
+            f"{reservation.id} is {reservation.state}, and shows no instances.",
+            "Give --count." if reservation.upcoming else "`efalaunch capacity` lists the others.",
+        )
+    if type_name is None or count is None:
+        raise UsageError(
+            "Nothing says what to launch.", "Give --type and --count, or --capacity-reservation."
+        )
+    return type_name, count
 
 
 def time_to_live(

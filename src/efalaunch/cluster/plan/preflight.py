@@ -3,7 +3,6 @@
 import ipaddress
 import math
 from collections.abc import Iterator, Mapping
-from datetime import datetime, timedelta
 
 from efalaunch.aws import quotas
 from efalaunch.aws.errors import DENIED, error_code, error_message, is_transient, is_unknown_profile
@@ -198,7 +197,7 @@ def _placement_group(plan: LaunchPlan, survey: Survey) -> Iterator[Finding]:
     elif (
         plan.options.placement_group is None
         and not plan.reservation
-        and plan.options.count > 1
+        and plan.count > 1
         and plan.instance_type.takes_cluster_placement
         and "GroupName" not in plan.placements[0].arguments
     ):
@@ -211,7 +210,7 @@ def _placement_group(plan: LaunchPlan, survey: Survey) -> Iterator[Finding]:
 
 
 def _quotas(plan: LaunchPlan, survey: Survey) -> Iterator[Finding]:
-    count, instance_type = plan.options.count, plan.instance_type
+    count, instance_type = plan.count, plan.instance_type
     interfaces = min(len(placement.layout.interfaces) for placement in plan.placements)
     vcpu_quota = quotas.vcpu_quota(instance_type.name, plan.options.spot)
     demands: list[tuple[str, quotas.Quota | None, Usage | None, int, str, int]] = [
@@ -260,7 +259,7 @@ def _exposure(plan: LaunchPlan) -> Iterator[Finding]:
 
 
 def _cost(plan: LaunchPlan, survey: Survey) -> Iterator[Finding]:
-    nodes = f"{plan.options.count} x {plan.instance_type.name}"
+    nodes = f"{plan.count} x {plan.instance_type.name}"
     if plan.hourly_usd is not None:
         price = "current Spot price" if plan.options.spot else "on-demand list price"
         yield Finding(
@@ -299,7 +298,7 @@ def _cost(plan: LaunchPlan, survey: Survey) -> Iterator[Finding]:
 
 def _idle_reservations(plan: LaunchPlan, survey: Survey) -> Iterator[Finding]:
     # EC2 uses even an open one only if the launch happens to land in its zone.
-    roomy = [r for r in survey.idle_reservations or () if r.free >= plan.options.count]
+    roomy = [r for r in survey.idle_reservations or () if r.free >= plan.count]
     for reservation in roomy[:1]:
         yield Finding(
             id="reservation-unused",
@@ -333,25 +332,17 @@ def _reservation(plan: LaunchPlan, reservation: Reservation) -> Iterator[Finding
     group = own_placement_group(options)
     if group and not (reservation.placement_group_arn or "").endswith(f"/{group}"):
         yield mismatch(f"is not in the placement group {group}.", "Leave --placement-group out.")
-    if reservation.upcoming and 0 < reservation.total < options.count:
+    if reservation.upcoming and 0 < reservation.total < plan.count:
         yield mismatch(f"will hold only {plural(reservation.total, 'instance')}.", "Lower --count.")
-    if reservation.state == "active" and reservation.free < options.count:
-        may_free = options.wait is not None and reservation.total >= options.count
+    if reservation.state == "active" and reservation.free < plan.count:
+        may_free = options.wait is not None and reservation.total >= plan.count
         yield Finding(
             id="reservation-full",
             severity="warning" if may_free else "error",
             summary=f"{reservation.id} has room for {plural(reservation.free, 'instance')} of its "
-            f"{reservation.total}, and the launch needs {options.count}.",
+            f"{reservation.total}, and the launch needs {plan.count}.",
             remedy="Lower --count, or end some of its instances: --wait waits for them to go.",
         )
-
-
-def usable_until(reservation: Reservation) -> datetime | None:
-    """When EC2 starts to terminate a Capacity Block's instances."""
-    if reservation.market != "capacity-block" or reservation.ends_at is None:
-        return None
-    ultraserver = "-gb" in reservation.instance_type
-    return reservation.ends_at - timedelta(minutes=60 if ultraserver else 30)
 
 
 def _reservation_times(plan: LaunchPlan, reservation: Reservation) -> Iterator[Finding]:
@@ -378,7 +369,7 @@ def _reservation_times(plan: LaunchPlan, reservation: Reservation) -> Iterator[F
             remedy="Give an active reservation.",
         )
         return
-    end, deadline = usable_until(reservation), plan.deadline_from(start)
+    end, deadline = reservation.usable_until, plan.deadline_from(start)
     if end is None:
         return
     summary = f"EC2 starts to terminate the Capacity Block's nodes at {end:%Y-%m-%d %H:%M %Z}"

@@ -42,6 +42,8 @@ class LaunchPlan:
     name: str
     id: str
     options: LaunchOptions
+    #: --count, or else what the reservation implies.
+    count: int
     planned_at: datetime
     instance_type: InstanceType
     image: Image
@@ -91,7 +93,7 @@ class LaunchPlan:
         prices = [placement.node_hourly_usd for placement in self.placements]
         if None in prices:
             return None
-        return max(filter(None, prices), default=0) * self.options.count or None
+        return max(filter(None, prices), default=0) * self.count or None
 
     @cached_property
     def request(self) -> dict[str, Any]:
@@ -121,7 +123,7 @@ class LaunchPlan:
         attempt: int = 0,
     ) -> dict[str, Any]:
         """RunInstances' arguments for the nodes with these numbers: by default, all."""
-        numbers = numbers or range(self.options.count)
+        numbers = numbers or range(self.count)
         tagged = ["volume", "network-interface", *["spot-instances-request"] * self.options.spot]
         request = {
             "ImageId": self.image.id,
@@ -193,7 +195,7 @@ class LaunchPlan:
         price = placement.node_hourly_usd
         return {
             **self.tags,
-            tags.COUNT: str(self.options.count),
+            tags.COUNT: str(self.count),
             tags.FIRST_NODE: str(numbers.start),
             tags.ROUTE: self.route,
             tags.LOGIN_USER: self.login_user,
