@@ -1,1 +1,1 @@
-"""The long-lived infrastructure as CDK constructs, and the stack that joins them."""
+"""The stack that joins the constructs of `efalaunch.cdk`."""

@@ -19,11 +19,12 @@ from aws_cdk import (
 )
 from constructs import Construct
 
+from efalaunch.cdk.network import Zone
+from efalaunch.cdk.node_role import NodeRole
+from efalaunch.cdk.operator_policy import OperatorPolicy
+from efalaunch.cdk.switches import Switch
 from efalaunch.model import stacks as names
-from infra.network import EfaNetwork, Zone
-from infra.node_role import NodeRole
-from infra.operator_policy import OperatorPolicy
-from infra.switches import Switch
+from infra.network import EfaNetwork
 
 
 class EfalaunchStack(Stack):
@@ -44,6 +45,7 @@ class EfalaunchStack(Stack):
             self,
             "Network",
             zones=self._zones(),
+            local_zones=[self._local_zone(n + 1) for n in range(names.MAX_LOCAL_ZONES)],
             cidr=self._block(names.VPC_CIDR_PARAMETER, names.DEFAULT_VPC_CIDR, "public"),
             nat=self._flag(names.NAT_PARAMETER, "Add private subnets and an hourly-billed NAT."),
             private_cidr=self._block(
@@ -52,9 +54,7 @@ class EfalaunchStack(Stack):
             connect_endpoint=connect,
         )
         self.nodes = NodeRole(self, "Node")
-        self.operator = OperatorPolicy(
-            self, "OperatorPolicy", node_role_arns=[self.nodes.role.role_arn]
-        )
+        self.operator = OperatorPolicy(self, "OperatorPolicy", node_roles=[self.nodes])
         self._add_outputs(connect)
 
     def _allocate_logical_id(self, element: CfnElement) -> str:
@@ -78,6 +78,14 @@ class EfalaunchStack(Stack):
             )
             zones.append(Zone(name, used))
         return zones
+
+    def _local_zone(self, number: int) -> Zone:
+        key = names.LOCAL_ZONE_PARAMETER.format(number)
+        name = CfnParameter(
+            self, key, default="", description="A Local Zone that you have opted in to, or empty."
+        ).value_as_string
+        given = Fn.condition_not(Fn.condition_equals(name, ""))
+        return Zone(name, CfnCondition(self, f"Has{key}", expression=given))
 
     def _block(self, name: str, default: str, kind: str) -> str:
         return CfnParameter(
@@ -105,7 +113,7 @@ class EfalaunchStack(Stack):
 
         network = self.network
         add(names.VERSION_OUTPUT, names.FORMAT_VERSION)
-        add(names.VPC_OUTPUT, network.vpc.ref)
+        add(names.VPC_OUTPUT, network.cfn_vpc.ref)
         add(names.SECURITY_GROUP_OUTPUT, network.security_group.group_id)
         for at, zone in enumerate(network.zones):
             number = at + 1

@@ -34,6 +34,14 @@ IMPLIED = {
     "ssm:ResumeSession": "the Session Manager plugin",
     "ssmmessages:OpenDataChannel": "--connect ssm",
 }
+#: Granted whether or not they are called, so that a deployed stack need not change for them.
+FOR_RUNNING_CLUSTERS = {
+    "ec2:DescribeCapacityBlockOfferings",
+    "ec2:DescribeInstanceAttribute",
+    "ec2:DescribeInstanceStatus",
+    "ec2:RebootInstances",
+    "ec2:ReportInstanceStatus",
+}
 OURS = {"aws:ResourceTag/efalaunch:id": "abc"}
 TAGGING = {"aws:RequestTag/efalaunch:id": "abc"}
 
@@ -68,7 +76,8 @@ def actions_in(source):
 
 
 def product_files():
-    return [path for path in SOURCE.rglob("*.py") if path.relative_to(SOURCE).parts[0] != "sim"]
+    paths = SOURCE.rglob("*.py")
+    return [path for path in paths if path.relative_to(SOURCE).parts[0] not in ("cdk", "sim")]
 
 
 def allowed(action, resource, context=None):
@@ -98,7 +107,10 @@ def ec2(kind, account=ACCOUNT, region="us-east-1"):
 def test_the_policy_grants_exactly_what_the_launcher_calls():
     called = {action for path in product_files() for action in actions_in(path.read_text("utf-8"))}
     granted = {action for statement in STATEMENTS for action in statement["Action"]}
-    assert granted == (called - ADMINISTRATION - NEEDS_NO_PERMISSION) | set(IMPLIED)
+    assert granted == (called - ADMINISTRATION - NEEDS_NO_PERMISSION) | {
+        *IMPLIED,
+        *FOR_RUNNING_CLUSTERS,
+    }
 
 
 def test_a_new_call_would_be_seen():
@@ -162,15 +174,21 @@ def test_each_resource_of_a_request_is_allowed(action, resource, context):
         ("AssociateAddress", "network-interface"),
         ("AuthorizeSecurityGroupIngress", "security-group"),
         ("CreateTags", "instance"),
+        ("CreateTags", "key-pair"),
+        ("CreateTags", "security-group"),
         ("DeleteKeyPair", "key-pair"),
         ("DeleteNetworkInterface", "network-interface"),
         ("DeleteSecurityGroup", "security-group"),
+        ("DeleteTags", "instance"),
         ("DeleteVolume", "volume"),
+        ("DescribeInstanceAttribute", "instance"),
         ("DisassociateAddress", "elastic-ip"),
         ("DisassociateAddress", "network-interface"),
         ("GetConsoleOutput", "instance"),
         ("ModifyInstanceAttribute", "instance"),
+        ("RebootInstances", "instance"),
         ("ReleaseAddress", "elastic-ip"),
+        ("ReportInstanceStatus", "instance"),
         ("TerminateInstances", "instance"),
     ],
 )

@@ -116,9 +116,16 @@ def test_the_connect_endpoint_can_reach_ssh_on_the_nodes():
     assert (into["GroupId"], into["FromPort"], into["ToPort"]) == (nodes, 22, 22)
 
 
-def test_nodes_may_read_the_conda_bucket_and_use_session_manager():
+def test_nodes_may_read_the_conda_bucket_pull_images_and_use_session_manager():
     [(name, role)] = EVERYTHING.of_type("AWS::IAM::Role").items()
-    [policy] = role["Policies"]
+    policy, pulling = role["Policies"]
+    login, pull = pulling["PolicyDocument"]["Statement"]
+    assert (login["Action"], login["Resource"]) == ("ecr:GetAuthorizationToken", "*")
+    assert pull["Action"] == [
+        "ecr:BatchCheckLayerAvailability",
+        "ecr:BatchGetImage",
+        "ecr:GetDownloadUrlForLayer",
+    ]
     assert {(s["Action"], s["Resource"]) for s in policy["PolicyDocument"]["Statement"]} == {
         ("s3:ListBucket", "arn:aws:s3:::aws-ml-conda"),
         ("s3:GetObject", "arn:aws:s3:::aws-ml-conda/*"),

@@ -7,9 +7,12 @@ from collections.abc import Iterable
 STACK = "efalaunch"
 FORMAT_VERSION = "1"
 MAX_ZONES = 6
+#: A /16 holds eight /19s, and these take the last two.
+MAX_LOCAL_ZONES = 2
 
 # Parameters. Zones are numbered from 1, and an unused one is empty.
 ZONE_PARAMETER = "Zone{}"
+LOCAL_ZONE_PARAMETER = "LocalZone{}"
 VPC_CIDR_PARAMETER = "VpcCidr"
 PRIVATE_CIDR_PARAMETER = "PrivateCidr"
 NAT_PARAMETER = "Nat"
@@ -19,7 +22,7 @@ DEFAULT_VPC_CIDR = "10.0.0.0/16"
 #: Twelve /19s outgrow one /16, and EC2 lets a VPC in any private range add from 100.64.0.0/10.
 DEFAULT_PRIVATE_CIDR = "100.64.0.0/16"
 
-# Outputs. The numbered ones exist for each zone in use.
+# Outputs. The numbered ones exist for each zone in use, the Local Zones from MAX_ZONES + 1.
 VERSION_OUTPUT = "FormatVersion"
 VPC_OUTPUT = "VpcId"
 SECURITY_GROUP_OUTPUT = "EfaSecurityGroupId"

@@ -19,7 +19,7 @@ _MAKES = {
     "CreateSecurityGroup": ("security-group",),
 }
 #: The parameters that hold ids, and those that hold other such parameters.
-_ID_KEYS = {"Resources", "Groups", "SecurityGroupIds"} | {
+_ID_KEYS = {"Resources", "Instances", "Groups", "SecurityGroupIds"} | {
     kind.id_key + plural for kind in KINDS.values() for plural in ("", "s")
 }
 _NESTED_KEYS = {
@@ -60,7 +60,9 @@ def _needs(region: Region, action: str, params: Json) -> list[Need]:
     service, name = action.split(":")
     if action == "sts:GetCallerIdentity":
         return []
-    if service == "ec2" and not name.startswith("Describe"):
+    if service == "ec2" and (
+        name == "DescribeInstanceAttribute" or not name.startswith("Describe")
+    ):
         return list(_ec2_needs(region, action, params)) or [Need(action, region.arn("ec2", "*/*"))]
     if service == "ssm":
         return list(_ssm_needs(region, action, params)) or [Need(action, "*")]
