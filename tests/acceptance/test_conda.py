@@ -45,7 +45,10 @@ def test_anything_but_specs_is_refused(text):
         (Outcome(0, listing(conda.CHANNEL)), []),
         (Outcome(0, listing("https://example.org/pytorch")), ["conda-wrong-channel"]),
         (Outcome(0, "[]"), ["conda-no-pytorch"]),
-        (Outcome(0, "\x00garbage"), ["conda-no-pytorch"]),
+        (Outcome(0, listing("https://conda.anaconda.org/aws-ml-conda")), ["conda-wrong-channel"]),
+        (Outcome(0, "\x00garbage"), ["conda-unproven"]),
+        (Outcome(0, '{"packages": []}'), ["conda-unproven"]),
+        (Outcome(0, listing(None)), ["conda-unproven"]),
         (Outcome(1, stderr="UnavailableInvalidChannel: HTTP 403 FORBIDDEN"), ["conda-denied"]),
         (Outcome(1, stderr="CondaHTTPError: HTTP 000 CONNECTION FAILED"), ["conda-no-route"]),
         (Outcome(1, stderr="PackagesNotFoundError: pytorch=9"), ["conda-unsatisfiable"]),
@@ -56,3 +59,19 @@ def test_anything_but_specs_is_refused(text):
 )
 def test_each_failure_is_explained(outcome, ids):
     assert [finding.id for finding in conda.judge_install("node-0", outcome)] == ids
+
+
+PLAN = "## Package Plan ##\n" + "    zlib-1.3    |    0    403 KB  conda-forge\n" * 9
+
+
+def test_the_evidence_is_the_error_and_a_plan_is_no_cause():
+    error = "NoSpaceLeftError: No space left on devices."
+    [finding] = conda.judge_install("node-0", Outcome(1, stderr=f"{PLAN}\n{error}\n\n{PLAN}"))
+    assert (finding.id, finding.evidence[0], finding.nodes) == ("conda-failed", error, ("node-0",))
+
+
+@pytest.mark.parametrize(("url", "ours"), [(conda.CHANNEL, True), ("https://example.org", False)])
+def test_only_a_denial_by_the_bucket_is_put_down_to_the_bucket(url, ours):
+    said = f"Channels:\n - {conda.CHANNEL}\nCondaHTTPError: HTTP 403 Forbidden for url <{url}/x>"
+    [finding] = conda.judge_install("node-0", Outcome(1, stderr=said))
+    assert (finding.id, "s3:GetObject" in finding.remedy) == ("conda-denied", ours)

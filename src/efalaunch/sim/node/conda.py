@@ -1,8 +1,12 @@
-"""conda's `create`, `install`, `list` and `search`, over a few PyTorch builds and no network."""
+"""conda's `create`, `install`, `list` and `search`, over a few PyTorch builds and no network.
+
+It answers as conda 23.3 does, a release of the time of the one image that has conda.
+"""
 
 import argparse
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,12 +14,50 @@ from typing import NoReturn
 
 from efalaunch.sim.contract import Cloud
 from efalaunch.sim.node.calls import Call, ExitError
-from efalaunch.sim.node.disk import torch_software
+from efalaunch.sim.node.disk import conda_record, torch_software
 from efalaunch.sim.node.images import Torch, release
 from efalaunch.sim.node.shelf import Shelf
 from efalaunch.sim.node.tree import write_tree
 
 _AWS = "aws-ml-conda"
+_ANACONDA = "https://conda.anaconda.org"
+_COLLECTING = "Collecting package metadata (current_repodata.json): ...working..."
+_NO_ROUTE = """
+CondaHTTPError: HTTP 000 CONNECTION FAILED for url <{url}/linux-64/current_repodata.json>
+Elapsed: -
+
+An HTTP error occurred when trying to retrieve this URL.
+HTTP errors are often intermittent, and a simple retry will get you on your way.
+'{bare}/linux-64'
+"""
+_DENIED = """
+UnavailableInvalidChannel: HTTP 403 FORBIDDEN for channel  <{url}>
+
+The channel is not accessible or is invalid.
+
+You will need to adjust your conda configuration to proceed.
+Use `conda config --show channels` to view your configuration's current state,
+and use `conda config --show-sources` to view config file locations.
+"""
+_NOT_FOUND = """
+PackagesNotFoundError: The following packages are not available from current channels:
+
+  - {spec}
+
+Current channels:
+
+{channels}
+To search for alternate channels that may provide the conda package you're
+looking for, navigate to
+
+    https://anaconda.org
+
+and use the search bar at the top of the page.
+"""
+_EXCLUDED = """
+UnsatisfiableError:\x20
+Note that strict channel priority may have removed packages required for satisfiability.
+"""
 
 
 @dataclass(frozen=True)
@@ -71,16 +113,14 @@ def conda(call: Call, cloud: Cloud, shelf: Shelf) -> int:
         raise ExitError(1, f"\nNotWritableError: cannot write to {prefix}\n")
     if arguments.verb == "list":
         return _list(call, prefix, as_json=arguments.json)
-    urls = {(_AWS if _AWS in url else url): url for url in arguments.channel}
+    urls = {(_AWS if _AWS in name else name): _url(name) for name in arguments.channel}
     if not cloud.has_internet(call.node.machine.instance_id):
         url = next(iter(urls.values()), "https://repo.anaconda.com/pkgs/main")
-        message = (
-            f"CondaHTTPError: HTTP 000 CONNECTION FAILED for url <{url}/linux-64/repodata.json>"
-        )
-        raise ExitError(1, f"\n{message}\nElapsed: -\n")
+        call.out(f"{_COLLECTING} failed\n")
+        raise ExitError(1, _NO_ROUTE.format(url=url, bare=url.replace(":", "", 1)))
     if call.node.has("conda-denied") and _AWS in urls:
-        message = f"HTTP 403 FORBIDDEN for channel <{urls[_AWS]}>"
-        raise ExitError(1, f"\nUnavailableInvalidChannel: {message}\n")
+        call.out(f"{_COLLECTING} failed\n")
+        raise ExitError(1, _DENIED.format(url=urls[_AWS]))
     offered = [build for channel in urls for build in _BUILDS if build.channel == channel]
     if arguments.verb == "search":
         call.out(f"{'# Name':20} {'Version':>10} {'Build':>24}  Channel\n")
@@ -88,26 +128,30 @@ def conda(call: Call, cloud: Cloud, shelf: Shelf) -> int:
             call.out(f"{'pytorch':20} {each.version:>10} {each.build_string:>24}  {each.channel}\n")
         return 0
     specs = {re.split(r"[=<>! ]", spec)[0]: spec for spec in arguments.specs}
-    records = [{"name": name, "version": "1.0", "channel": "conda-forge"} for name in specs]
+    call.out(f"{_COLLECTING} done\n")
+    records = {name: conda_record(name, "1.0", "0", _url("conda-forge")) for name in specs}
     if "pytorch" in specs:
-        build = _solve(specs["pytorch"], offered, strict=arguments.strict_channel_priority)
+        strict = arguments.strict_channel_priority
+        build = _solve(specs["pytorch"], offered, urls.values(), strict=strict)
         _install(call, prefix, build, shelf)
-        records[list(specs).index("pytorch")] |= {
-            "version": build.version,
-            "build_string": build.build_string,
-            "channel": build.channel,
-            "base_url": urls[build.channel],
-        }
-    write_tree(prefix / "conda-meta", {f"{r['name']}.json": json.dumps(r) for r in records})
-    call.out("Solving environment: done\nExecuting transaction: done\n")
+        records["pytorch"] = conda_record(
+            "pytorch", build.version, build.build_string, urls[build.channel]
+        )
+    write_tree(prefix / "conda-meta", {f"{name}.json": text for name, text in records.items()})
+    steps = ("Preparing transaction", "Verifying transaction", "Executing transaction")
+    call.out("".join(f"{step}: ...working... done\n" for step in ("Solving environment", *steps)))
     return 0
 
 
-def _solve(spec: str, offered: list[Build], *, strict: bool) -> Build:
+def _url(channel: str) -> str:
+    return channel if "://" in channel else f"{_ANACONDA}/{channel}"
+
+
+def _solve(spec: str, offered: list[Build], urls: Iterable[str], *, strict: bool) -> Build:
     """Strict priority hides later channels' builds. Without it, the newest from anywhere wins."""
     wanted = re.fullmatch(r"pytorch *([=<>]*) *([\d.*]*)(?:[= ](\S+))?", spec)
     if not wanted:
-        raise ExitError(1, f"\nInvalidMatchSpec: Invalid spec '{spec}'\n")
+        raise ExitError(1, f"\nCondaValueError: invalid package specification: {spec}\n")
     operator, version, build_string = wanted[1], wanted[2].rstrip(".*"), wanted[3] or "*"
 
     def fits(build: Build) -> bool:
@@ -116,11 +160,10 @@ def _solve(spec: str, offered: list[Build], *, strict: bool) -> Build:
         return order in (operator or "=") and fnmatchcase(build.build_string, build_string)
 
     if not (fitting := list(filter(fits, offered))):
-        message = "The following packages are not available from current channels"
-        raise ExitError(1, f"\nPackagesNotFoundError: {message}:\n\n  - {spec}\n")
+        folders = (f"  - {url}/{folder}\n" for url in urls for folder in ("linux-64", "noarch"))
+        raise ExitError(1, _NOT_FOUND.format(spec=spec, channels="".join(folders)))
     if strict and not (fitting := [b for b in fitting if b.channel == offered[0].channel]):
-        message = f"{spec} is excluded by strict repo priority"
-        raise ExitError(1, f"\nLibMambaUnsatisfiableError: {message}\n")
+        raise ExitError(1, _EXCLUDED)
     return max(fitting, key=lambda build: (release(build.version), build.channel != _AWS))
 
 
@@ -139,6 +182,14 @@ def _list(call: Call, prefix: Path, *, as_json: bool) -> int:
     if not (prefix / "conda-meta").is_dir():
         raise ExitError(1, f"\nEnvironmentLocationNotFound: Not a conda environment: {prefix}\n")
     records = [json.loads(path.read_text()) for path in sorted(prefix.glob("conda-meta/*.json"))]
-    rows = "".join(f"{r['name']:25} {r['version']:15} {r['channel']}\n" for r in records)
-    call.out(json.dumps(records, indent=2) + "\n" if as_json else rows)
+    if as_json:
+        call.out(json.dumps(records, indent=2) + "\n")
+        return 0
+    call.out(f"# packages in environment at {prefix}:\n#\n")
+    call.out(f"# {'Name':23} {'Version':15} {'Build':>15}  Channel\n")
+    for each in records:
+        channel = each["base_url"].removeprefix(f"{_ANACONDA}/")
+        call.out(
+            f"{each['name']:25} {each['version']:15} {each['build_string']:>15}    {channel}\n"
+        )
     return 0

@@ -3,6 +3,7 @@
 import json
 import shlex
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from efalaunch.sim.node.calls import CLIENT, PYTHON
 from efalaunch.sim.node.images import Image, Torch, release
@@ -11,6 +12,7 @@ from efalaunch.sim.node.shelf import Shelf
 from efalaunch.sim.node.tree import Entry, Link, write_tree
 
 _FOLDERS = "root etc/systemd/system usr/local/bin var/log var/tmp var/lib/cloud/instance"
+_AWS_CHANNEL = "https://aws-ml-conda.s3.us-west-2.amazonaws.com"
 _PROFILE = """\
 unset BASH_ENV ENV
 for script in "$EFALAUNCH_NODE_ROOT"/etc/profile.d/*.sh; do . "$script"; done
@@ -37,8 +39,9 @@ def install(node: Node, shelf: Shelf, calls: Path) -> None:
         tree |= torch_software(image.torch, shelf)
     if image.from_2023:
         tree["opt/conda/bin/conda"] = shelf.libexec / "call"
-        record = {"name": "pytorch", "version": "2.0.1", "channel": "aws-ml-conda"}
-        tree["opt/conda/envs/pytorch/conda-meta/pytorch.json"] = json.dumps(record)
+        tree["opt/conda/envs/pytorch/conda-meta/pytorch.json"] = conda_record(
+            "pytorch", "2.0.1", "aws_py3.10_cuda12.1_0", _AWS_CHANNEL
+        )
     if image.dcgm:
         tree["usr/local/bin/dcgmi"] = shelf.libexec / "call"
     write_tree(node.root, tree)
@@ -139,6 +142,22 @@ def torch_software(torch: Torch, shelf: Shelf) -> dict[str, Entry]:
     else:
         tree[f"{packages}/nvidia/nccl/lib/libnccl.so.2"] = nccl
     return tree
+
+
+def conda_record(name: str, version: str, build: str, url: str) -> str:
+    """A package's entry in `conda list --json`. Its channel is the URL's path, so may be empty."""
+    return json.dumps(
+        {
+            "base_url": url,
+            "build_number": 0,
+            "build_string": build,
+            "channel": urlsplit(url).path.strip("/"),
+            "dist_name": f"{name}-{version}-{build}",
+            "name": name,
+            "platform": "linux-64",
+            "version": version,
+        }
+    )
 
 
 def _installed_packages(image: Image) -> str:
