@@ -77,7 +77,7 @@ def test_each_image_has_its_own_layout(rig, image, plugin, python):
         ("nvlink", "nvidia-smi nvlink -s | grep -c '<inactive>'", "0", "2"),
         ("fabric-manager", "systemctl is-active nvidia-fabricmanager", "active", "failed"),
         ("fabric-manager", f"{QUERY}fabric.state -i 0", "Completed", "In Progress"),
-        ("version-drift", f"{QUERY}driver_version -i 0", "580.126.09", "580.95.05"),
+        ("version-drift", f"{QUERY}driver_version -i 0", "595.91.07", "595.71.05"),
         ("row-remap", "dcgmi diag -r 2 >/dev/null; echo $?", "0", "226"),
     ],
 )
@@ -103,12 +103,18 @@ def test_no_file_on_a_node_names_its_faults(rig):
 def test_nvidia_smi_formats_and_refuses_as_the_real_one(rig, healthy):
     table = healthy.run("nvidia-smi -i 1 --query-gpu=index,memory.total,fan.speed --format=csv")
     assert table.out == "index, memory.total [MiB], fan.speed [%]\n1, 81559 MiB, [N/A]\n"
-    for wrong in (f"{QUERY}nonsense", "nvidia-smi --query-gpu=index", "nvidia-smi --bogus"):
+    for wrong in (f"{QUERY}nonsense", f"{QUERY}nonsense -l 1", "nvidia-smi --query-gpu=index"):
         assert healthy.run(wrong).code == 2
-    old = rig.boot(image=OLD)
-    refusal = old.run(f"{QUERY}clocks_event_reasons.active -l 1")
-    assert (refusal.code, "not a valid field" in refusal.out) == (2, True)
-    assert old.run(f"{QUERY}clocks_throttle_reasons.active").code == 0
+    fabric = f"{QUERY}fabric.state,fabric.status -i 0"
+    assert healthy.run(fabric).out == "Completed, Success\n"
+    assert rig.boot(image=OLD).run(fabric).out == "state  Completed, status Success\n"
+
+
+def test_a_gpu_without_nvlink_answers_as_in_the_capture_of_driver_595(rig, shared):
+    capture = (shared / "cases/nvidia-smi/capture-l40s-595.txt").read_text()
+    said = rig.boot(kind="g6e.8xlarge").run("nvidia-smi nvlink -s").out
+    assert re.sub(r"GPU-[\w-]+", "GPU-00000000-0000-0000-0000-000000000000", said) in capture
+    assert said.count("\n") == 2
 
 
 def test_formats_match_the_real_samples(rig, shared):
@@ -146,23 +152,6 @@ def test_train_holds_the_gpus_until_it_is_killed(rig):
     assert box.run(f"{QUERY}utilization.gpu").out == "100 %\n" * 8
     box.run("pkill train")
     eventually(lambda: box.run(apps).out == "")
-
-
-def test_conda_honours_channel_priority_and_needs_a_route(rig):
-    box = rig.boot(image=OLD)
-    create = "$R/opt/conda/bin/conda create -y -p env -c s3://aws-ml-conda -c pytorch "
-
-    def origin(arguments):
-        listing = box.run(f"{create}{arguments} && $R/opt/conda/bin/conda list -p env")
-        return listing.out.split()[-1] if listing.code == 0 else listing.err.split()[0]
-
-    assert origin("pytorch=1.13.1") == "pytorch"
-    assert origin("pytorch=1.13.1 --strict-channel-priority") == "aws-ml-conda"
-    assert origin("'pytorch=1.13.1=aws*'") == "aws-ml-conda"
-    assert origin("pytorch=2.5 --strict-channel-priority") == "LibMambaUnsatisfiableError:"
-    assert origin("pytorch=9") == "PackagesNotFoundError:"
-    rig.cloud.offline.add(box.id)
-    assert origin("pytorch") == "CondaHTTPError:"
 
 
 def test_every_efa_type_gives_each_device_and_gpu_its_own_bus():

@@ -15,6 +15,7 @@ _TESTS = (
 )
 _FOUND_A_FAULT = 226
 _NOTE_WIDTH = 45
+_REMAP_FAILED = "had uncorrectable memory errors and row remapping failed."
 
 
 def dcgmi(call: Call) -> int:
@@ -36,13 +37,28 @@ def dcgmi(call: Call) -> int:
     failed = False
     for heading, test, level in _TESTS:
         if level <= _LEVELS[found[1]]:
-            problem = _problem(node, test)
-            failed |= bool(problem)
-            lines += [_heading(heading, "+"), *_results(node, test, problem)]
+            notes = [_notes(node, test, index) for index in range(len(node.gpu_slots))]
+            failed |= any(notes)
+            lines += [_heading(heading, "+"), *_results(test, notes)]
     call.out("\n".join([*lines, rule, ""]))
     if _LEVELS[found[1]] > 1:
         node.gpus.ran(range(len(node.gpu_slots)), 150)
     return _FOUND_A_FAULT if failed else 0
+
+
+def _notes(node: Node, test: str, index: int) -> list[str]:
+    """Why a GPU fails a test. DCGM asks more lanes of an L4 than any EC2 type gives it."""
+    notes = list(filter(None, [_problem(node, test)])) if index == node.weak_gpu else []
+    model = node.hardware.gpu
+    if test == "pcie" and model and model.pcie_width < model.dcgm_width:
+        # Once for pinned memory and once for unpinned. "Generation" is DCGM's own slip.
+        notes += 2 * [
+            f"GPU {index} is running at PCI link width {model.pcie_width}X, which is below the "
+            f"minimum allowed link generation of {model.dcgm_width} (parameter 'min_pci_width') "
+            "Check DCGM and system configuration. This error may be eliminated with an updated "
+            "configuration."
+        ]
+    return notes
 
 
 def _problem(node: Node, test: str) -> str:
@@ -51,7 +67,7 @@ def _problem(node: Node, test: str) -> str:
     problems = (
         ("software", node.fabric_manager == "failed", "Fabric Manager is not running."),
         ("software", bool(node.gpus.holders), f"{gpu} has other processes running on it."),
-        ("memory", node.has("row-remap"), f"{gpu} had row remapping fail. Run a field diagnostic."),
+        ("software", node.has("row-remap"), f"{gpu} {_REMAP_FAILED}"),
         ("memory", node.has("ecc"), f"Detected 2 volatile double-bit ECC error(s) in {gpu}."),
         ("pcie", links_down, f"{gpu}'s NvLink link {node.hardware.nvlinks - 1} is currently down."),
         ("targeted_stress", node.has("throttle"), f"Thermal violations were detected for {gpu}."),
@@ -59,14 +75,14 @@ def _problem(node: Node, test: str) -> str:
     return next((text for name, present, text in problems if name == test and present), "")
 
 
-def _results(node: Node, test: str, problem: str) -> list[str]:
-    lines = [_row(test, "Fail" if problem else "Pass")]
-    for index in range(len(node.gpu_slots)):
-        note = problem if index == node.weak_gpu else ""
-        lines.append(_row("", f"GPU{index}: {'Fail' if note else 'Pass'}"))
-        for start in range(0, len(note), _NOTE_WIDTH):
-            label = "" if start else f"Warning: GPU{index}"
-            lines.append(_row(label, note[start : start + _NOTE_WIDTH]))
+def _results(test: str, notes: list[list[str]]) -> list[str]:
+    lines = [_row(test, "Fail" if any(notes) else "Pass")]
+    for index, own in enumerate(notes):
+        lines.append(_row("", f"GPU{index}: {'Fail' if own else 'Pass'}"))
+        for note in own:
+            for start in range(0, len(note), _NOTE_WIDTH):
+                label = "" if start else f"Warning: GPU{index}"
+                lines.append(_row(label, note[start : start + _NOTE_WIDTH]))
     return lines
 
 

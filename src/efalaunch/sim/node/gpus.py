@@ -34,6 +34,8 @@ _REASONS = {
     "hw_thermal_slowdown": 0x40,
     "hw_power_brake_slowdown": 0x80,
 }
+#: The first driver whose fabric cells do not repeat the name of their field.
+_PLAIN_FABRIC = 590
 #: The most samples that one job adds to a sampler's output.
 _MAX_SAMPLES = 30
 #: A sampler started just before a job may reach the simulator just after it.
@@ -151,10 +153,9 @@ class Gpus:
             "clocks.current.sm": clock,
             # Cards without NVLink slow their PCIe link when idle.
             "pcie.link.gen.current": model.pcie_generation if busy or model.nvlinks else 1,
-            "pcie.link.width.current": 16,
+            "pcie.link.width.current": model.pcie_width,
         }
-        renamed = release(node.image.driver) >= (535, 100)
-        for group in ("clocks_throttle_reasons", "clocks_event_reasons")[: 1 + renamed]:
+        for group in ("clocks_throttle_reasons", "clocks_event_reasons"):
             values[f"{group}.active"] = f"0x{reasons:016X}"
             for name, bit in _REASONS.items():
                 values[f"{group}.{name}"] = "Active" if reasons & bit else "Not Active"
@@ -174,7 +175,10 @@ def _identity(node: Node, index: int) -> dict[str, object]:
     remap_failed = weak and node.has("row-remap")
     fabric = hardware.nvswitch and release(model.capability) >= (9, 0)
     stuck = node.has("fabric-manager")
-    values: dict[str, object] = {
+    state = ("In Progress" if stuck else "Completed") if fabric else "N/A"
+    status = "Success" if fabric and not stuck else "N/A"
+    driver = release(image.driver)[0]
+    return {
         "index": index,
         "count": len(node.gpu_slots),
         "name": model.name,
@@ -210,12 +214,11 @@ def _identity(node: Node, index: int) -> dict[str, object]:
         "_nvlinks": hardware.nvlinks,
         "_nvlinks_up": node.nvlinks_up(index),
         "_nvlink_rate": model.nvlink_rate,
-        "_fabric.state": ("In Progress" if stuck else "Completed") if fabric else _NA,
-        "_fabric.status": "Success" if fabric and not stuck else _NA,
+        "_fabric.state": state,
+        "_fabric.status": status,
+        "fabric.state": f"state  {state}" if driver < _PLAIN_FABRIC else state,
+        "fabric.status": f"status {status}" if driver < _PLAIN_FABRIC else status,
     }
-    if not image.from_2023:
-        values |= {name: values[f"_{name}"] for name in ("fabric.state", "fabric.status")}
-    return values
 
 
 def _unit(field: str) -> str:

@@ -19,6 +19,9 @@ class GpuModel:
     busbw: float
     nvlinks: int = 0
     nvlink_rate: str = ""
+    #: The lanes that EC2 wires it to, and the fewest that DCGM's diag-skus.yaml accepts.
+    pcie_width: int = 16
+    dcgm_width: int = 16
 
 
 # One-node figures are published for the A100, H100, H200 and B200; the others are estimates.
@@ -28,12 +31,12 @@ _GPUS = {
     "A100-80": GpuModel("NVIDIA A100-SXM4-80GB", 81920, "8.0", 4, 400, 1410, 236, 12, "25"),
     "H100": GpuModel("NVIDIA H100 80GB HBM3", 81559, "9.0", 5, 700, 1980, 480, 18, "26.562"),
     "H200": GpuModel("NVIDIA H200", 143771, "9.0", 5, 700, 1980, 480, 18, "26.562"),
-    "B200": GpuModel("NVIDIA B200", 183359, "10.0", 5, 1000, 1965, 850, 18, "53.125"),
-    "B300": GpuModel("NVIDIA B300 SXM6 AC", 275040, "10.3", 6, 1100, 2032, 850, 18, "53.125"),
-    "T4": GpuModel("Tesla T4", 15360, "7.5", 3, 70, 1590, 4),
-    "A10G": GpuModel("NVIDIA A10G", 23028, "8.6", 4, 300, 1710, 6),
-    "L4": GpuModel("NVIDIA L4", 23034, "8.9", 4, 72, 2040, 6),
-    "L40S": GpuModel("NVIDIA L40S", 46068, "8.9", 4, 350, 2520, 12),
+    "B200": GpuModel("NVIDIA B200", 183359, "10.0", 5, 1000, 1965, 752, 18, "53.125"),
+    "B300": GpuModel("NVIDIA B300 SXM6 AC", 275040, "10.3", 6, 1100, 2032, 752, 18, "53.125"),
+    "T4": GpuModel("Tesla T4", 15360, "7.5", 3, 70, 1590, 4, pcie_width=8, dcgm_width=8),
+    "A10G": GpuModel("NVIDIA A10G", 23028, "8.6", 4, 300, 1710, 6, pcie_width=8, dcgm_width=8),
+    "L4": GpuModel("NVIDIA L4", 23034, "8.9", 4, 72, 2040, 6, pcie_width=8),
+    "L40S": GpuModel("NVIDIA L40S", 46068, "8.9", 4, 350, 2520, 12, dcgm_width=8),
     "RTX": GpuModel(
         "NVIDIA RTX PRO 6000 Blackwell Server Edition", 97887, "12.0", 5, 600, 2430, 40
     ),
@@ -130,7 +133,7 @@ def _gpu_model(gpu: Mapping[str, Any]) -> GpuModel:
         name = "A100-80"
     key = "RTX" if name.startswith("RTX PRO 6000") else name.replace("GB200", "B200")
     return _GPUS.get(key) or GpuModel(
-        f"NVIDIA {name}", memory, "10.0", 5, 700, 1980, 850, 18, "53.125"
+        f"NVIDIA {name}", memory, "10.0", 5, 700, 1980, 752, 18, "53.125"
     )
 
 

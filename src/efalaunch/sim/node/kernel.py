@@ -135,10 +135,20 @@ def _log(node: Node) -> str:
     for slot in set(range(hardware.gpus)) - set(node.gpu_slots):
         lines.append(f"NVRM: GPU 0000:{hardware.gpu_bus(slot):02x}:00.0: RmInitAdapter failed!")
     if node.has("xid") and node.gpu_slots:
-        bus = hardware.gpu_bus(node.gpu_slots[node.weak_gpu])
-        lines.append(
-            f"NVRM: Xid (PCI:0000:{bus:02x}:00): 119, pid=2210, name=nvidia-smi, Timeout after 6s "
-            f"of waiting for RPC response from GPU{node.weak_gpu} GSP! Expected function 76 "
-            "(GSP_RM_CONTROL) (0x20803032 0x58c)."
-        )
+        lines += _xids(node)
     return "".join(f"[{number * 0.731907:12.6f}] {line}\n" for number, line in enumerate(lines))
+
+
+def _xids(node: Node) -> list[str]:
+    """Blackwell loses an NVLink, and goes on to log milder errors. Others lose their firmware."""
+    hardware = node.hardware
+    start = f"NVRM: Xid (PCI:0000:{hardware.gpu_bus(node.gpu_slots[node.weak_gpu]):02x}:00):"
+    if hardware.nvlinks and hardware.gpu and hardware.gpu.capability.startswith("10."):
+        return [
+            f"{start} 149, NETIR_LINK_EVT Fatal XC0 i0 Link 08 (0x004505c6 0x00000000)",
+            f"{start} 149, NETIR_BER_EVENT Nonfatal XC0 i0 Link 03 (0x00086226 0x00000001)",
+        ]
+    return [
+        f"{start} 119, pid=2210, name=nvidia-smi, Timeout after 6s of waiting for RPC response "
+        f"from GPU{node.weak_gpu} GSP! Expected function 76 (GSP_RM_CONTROL) (0x20803032 0x58c)."
+    ]

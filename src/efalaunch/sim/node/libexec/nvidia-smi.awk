@@ -28,6 +28,7 @@ function load(    line, cell, g, n) {
         n = ++processes
         pid[n] = cell[1]; program[n] = cell[2]; on[n] = cell[3]
     }
+    driver = int(value["driver_version", 0])
     alias["gpu_name"] = "name"; alias["gpu_uuid"] = "uuid"; alias["gpu_serial"] = "serial"
     alias["gpu_bus_id"] = "pci.bus_id"; alias["pcie.link.gen.gpucurrent"] = "pcie.link.gen.current"
 }
@@ -35,6 +36,11 @@ function load(    line, cell, g, n) {
 function refuse(message) {
     print message "\n"
     exit 2
+}
+
+function unrecognized(option) {
+    print "ERROR: Option " option " is not recognized. Please run 'nvidia-smi -h'.\n"
+    exit 255
 }
 
 function invalid() {
@@ -66,16 +72,18 @@ function parse(    word, count, i, option, setting) {
         else if (option ~ /^(-q|--query)$/) mode = "report"
         else if (option ~ /^(-d|--display)$/) display = "," toupper(setting) ","
         else if (option ~ /^(-L|--list-gpus)$/) mode = "list"
-        else if (option == "--version") mode = "version"
+        else if (option == "--version" && driver >= 550) mode = "version"
         else if (option ~ /^(-l|--loop)$/ && setting + 0 > 0) interval = setting
         else if (option ~ /^(-lms|--loop-ms)$/ && setting + 0 > 0) interval = setting / 1000
-        else invalid()
+        else unrecognized(option)
     }
     if (mode ~ /^(nvlink|topo)$/ && !view) invalid()
-    if (mode ~ /^query-/ && format !~ /,csv,/)
+    if (mode ~ /^query-/ && !format)
         refuse("\"--format=\" switch is missing. Please run 'nvidia-smi -h' for help.")
-    if (format && format !~ /^,((csv|noheader|nounits),)+$/)
-        refuse("Format modifier is not recognized.")
+    if (format && format !~ /^,((csv|noheader|nounits),)+$/) {
+        print "Format modifier is not recognized."
+        exit 2
+    }
     units = format !~ /,nounits,/
 }
 
@@ -111,10 +119,12 @@ function define(name, its_unit, text,    g) {
     for (g = 0; g < gpus; g++) value[name, g] = text
 }
 
-function header(    i, line) {
+function header(    i, line, name) {
     for (i = 1; i <= fields; i++) {
         if (field[i] == "timestamp") define("timestamp", "", now("%Y/%m/%d %H:%M:%S.000"))
-        line = line (i > 1 ? ", " : "") field[i] (unit[key[i]] ? " [" unit[key[i]] "]" : "")
+        name = mode == "query-gpu" ? key[i] : field[i]
+        sub(/^clocks_throttle_/, "clocks_event_", name)
+        line = line (i > 1 ? ", " : "") name (unit[key[i]] ? " [" unit[key[i]] "]" : "")
     }
     if (format !~ /,noheader,/) print line
 }
@@ -151,7 +161,11 @@ function query_remapped_rows(    i, g) {
         else unknown(field[i])
     }
     header()
-    for (g = 0; g < gpus; g++) if (g in chosen) row(g)
+    for (g = 0; g < gpus; g++) {
+        for (i = 1; i <= fields && driver <= 550; i++)
+            if (value[key[i], g] ~ /^(Yes|No)$/) value[key[i], g] = value[key[i], g] == "Yes"
+        if (g in chosen) row(g)
+    }
 }
 
 function query_compute_apps(    i, n) {
@@ -171,16 +185,29 @@ function query_compute_apps(    i, n) {
 
 function nvlink(    g, link, start) {
     for (g = 0; g < gpus; g++) {
-        if (!(g in chosen) || value["_nvlinks", g] == 0) continue
+        if (!(g in chosen) || (value["_nvlinks", g] == 0 && driver < 590)) continue
         print title(g)
+        if (value["_nvlinks", g] == 0) print "Device does not have or support Nvlink"
         for (link = 0; link < value["_nvlinks", g] + 0; link++) {
             start = "\t Link " link ": "
             if (link >= value["_nvlinks_up", g] + 0) {
                 if (view == "status") print start "<inactive>"
             } else if (view == "status") print start value["_nvlink_rate", g] " GB/s"
+            else if (value["compute_cap", g] + 0 >= 10) blackwell_counters(start)
             else print start "Replay Errors: 0\n" start "Recovery Errors: 0\n" start "CRC Errors: 0\n"
         }
     }
+}
+
+# FEC's first bin and the raw errors are large on a healthy link.
+function blackwell_counters(start,    name, count, i) {
+    count = split("Malformed packet Errors,Buffer overrun Errors,Rx Errors,Rx remote Errors," \
+        "Rx General Errors,Local link integrity Errors,Tx discards," \
+        "Link recovery successful events,Link recovery failed events," \
+        "Total link recovery events,Effective Errors,Symbol Errors", name, ",")
+    for (i = 1; i <= count; i++) print start name[i] ": 0"
+    print start "Symbol BER: 15e-255\n" start "Raw Errors Lane 0: 82"
+    print start "FEC Errors - 0: 36140749276\n"
 }
 
 function topo(    g, peer, line, links, cores, numa) {
@@ -222,14 +249,13 @@ function ecc(heading, scope, g) {
     item(3, "DRAM Uncorrectable", 0)
 }
 
-function report(    g, reasons) {
+function report(    g) {
     print "\n==============NVSMI LOG==============\n"
     item(0, "Timestamp", now("%a %b %e %H:%M:%S %Y"))
     item(0, "Driver Version", value["driver_version", 0])
     item(0, "CUDA Version", value["_cuda", 0])
     print ""
     item(0, "Attached GPUs", gpus)
-    reasons = ("clocks_event_reasons.active" in unit) ? "Event" : "Throttle"
     for (g = 0; g < gpus; g++) {
         if (!(g in chosen)) continue
         print "GPU " value["pci.bus_id", g]
@@ -240,7 +266,7 @@ function report(    g, reasons) {
             item(1, "GPU UUID", value["uuid", g])
             item(1, "VBIOS Version", value["vbios_version", g])
         }
-        if (section("PERFORMANCE", "Clocks " reasons " Reasons")) {
+        if (section("PERFORMANCE", "Clocks Event Reasons")) {
             item(2, "Idle", value["clocks_throttle_reasons.gpu_idle", g])
             item(2, "HW Slowdown", value["clocks_throttle_reasons.hw_slowdown", g])
             item(3, "HW Thermal Slowdown", value["clocks_throttle_reasons.hw_thermal_slowdown", g])
@@ -268,6 +294,8 @@ function report(    g, reasons) {
 
 function version() {
     print "NVIDIA-SMI version  : " value["driver_version", 0]
+    match(value["driver_version", 0], /^[0-9]+\.[0-9]+/)
+    print "NVML version        : " substr(value["driver_version", 0], 1, RLENGTH)
     print "DRIVER version      : " value["driver_version", 0]
     print "CUDA Version        : " value["_cuda", 0]
 }
