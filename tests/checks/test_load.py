@@ -190,3 +190,28 @@ def test_errors_that_appear_under_load(node, before):
     assert brief(findings) == ["gpu-ecc:replace", "nvlink-errors-growing:warning"]
     assert findings[1].evidence == ("GPU 0 Link 0: CRC Errors: +12",)
     assert node.load_findings(node.probe(), ()) == []
+
+
+def test_a_nonfatal_line_hides_no_fatal_one_before_or_during_the_tests(node):
+    line = "[{}] NVRM: Xid (PCI:0000:53:00): 145, RLW_SRC_TRACK {} XC0 i0 Link 03".format
+    node.answer("kernel", [line(1, "Nonfatal")])
+    facts = node.probe()
+    node.answer("kernel", [line(1, "Nonfatal"), line(2, "Fatal"), line(3, "Nonfatal")])
+    for findings in (node.findings(), node.load_findings(facts, ())):
+        assert brief(findings) == ["gpu-xid-minor:warning", "gpu-xid:reboot"]
+        assert [f.evidence for f in findings if f.blames] == [(line(2, "Fatal"),)]
+    assert node.load_findings(node.probe(), ()) == []
+
+
+def test_blackwells_counters_that_grow_on_a_healthy_link_are_left_out(node, before):
+    grown = ("FEC Errors - 0: 361", "Raw Errors Lane 0: 82", "Link recovery failed events: 1")
+    node.change("nvlink-errors", "CRC Errors: 0", "\n\t Link 0: ".join(grown))
+    [finding] = node.load_findings(before)
+    assert finding.evidence == ("GPU 0 Link 0: Link recovery failed events: +1",)
+
+
+def test_samples_in_unknown_wording_are_quoted(node, before):
+    node.samples = node.samples.replace(", 100,", ", high,")
+    [finding] = node.load_findings(before)
+    assert finding.unproven
+    assert "7, high, 5, 16" in finding.summary

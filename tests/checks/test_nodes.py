@@ -86,6 +86,13 @@ def test_bash_as_sh_gives_the_same_answer(node):
         ("service", "active", "activating", ["fabric-manager:fix"]),
         ("fabric", "Completed, Success", "In Progress, N/A", ["fabric-manager:fix"]),
         ("fabric", "Success", "Insufficient Resources", ["fabric-manager:fix"]),
+        ("fabric", "Completed, Success", "state  Completed, status Success", []),
+        (
+            "fabric",
+            "Completed, Success",
+            "state  Completed, status Timeout",
+            ["fabric-manager:fix"],
+        ),
         ("nvlinks", "26.562 GB/s", "<inactive>", ["nvlink-error:replace"]),
         ("nvlinks", "26.562 GB/s", "13.281 GB/s", ["nvlink-error:replace"]),
         ("nvlinks", "\t Link 17: 26.562 GB/s\n", "", ["nvlink-error:replace"]),
@@ -122,6 +129,61 @@ def test_a_lost_gpu_or_dead_driver_fails_the_node(node, text, status, expected):
     errors = [finding for finding in node.findings() if finding.severity == "error"]
     assert brief(errors) == [f"gpu-missing:{expected}"]
     assert errors[0].evidence == (text,)
+
+
+@pytest.mark.parametrize(
+    ("answer", "old", "new"),
+    [
+        ("gpus", "Disabled", "Sliced"),
+        ("gpus", "Disabled, 16", "Disabled, x16"),
+        ("gpus", "570.172.08", "[Deprecated]"),
+        ("gpus", "00000000:A3:00.0", "slot three"),
+        ("ecc", "3, Enabled", "3, On"),
+        ("remaps", "No, No", "False, False"),
+        ("fabric", "Completed, Success", "Done, Fine"),
+        ("fabric", "Completed, Success", "Completed, Fine"),
+        ("nvlinks", "26.562 GB/s", "212.5 Gb/s"),
+        ("nvlinks", "26.562 GB/s", "<asleep>"),
+        ("kernel", "NVRM: loading", "NVRM: Xid #79"),
+    ],
+)
+def test_unknown_wording_is_quoted_and_is_no_fault(node, answer, old, new):
+    node.change(answer, old, new)
+    findings = node.findings()
+    assert set(brief(findings)) == {UNPROVEN}
+    assert any(new in finding.summary for finding in findings)
+
+
+def test_unknown_wording_for_one_gpu_hides_no_damage_to_another(node):
+    node.change("ecc", "1, Enabled", "1, On")
+    node.change("ecc", "3, Enabled, 0", "3, Enabled, 2")
+    assert brief(node.findings()) == [UNPROVEN, "gpu-ecc:replace"]
+
+
+@pytest.mark.parametrize(
+    ("line", "summary"),
+    [
+        ("GPU0000:A7:00.0: Unknown Error", "GPU 0000:A7:00.0 was lost."),
+        ("GPU7: 0000:A7:00.0: Unknown Error", "GPU 7 was lost."),
+    ],
+)
+def test_a_lost_gpu_is_named_beside_the_rows_of_the_others(node, line, summary):
+    rows = (node.root / "answers/gpus").read_text().splitlines()
+    node.answer("gpus", [f"Unable to determine the device handle for {line}", *rows[:-1]])
+    assert [finding.summary for finding in node.findings()] == [summary]
+
+
+def test_a_user_who_may_not_open_the_gpus_has_found_no_fault(node):
+    node.program(
+        "bin/nvidia-smi", "echo Failed to initialize NVML: Insufficient Permissions; exit 4"
+    )
+    assert verdict_of(node.findings()) == "inconclusive"
+
+
+def test_links_that_the_fabric_manager_never_brought_up_condemn_no_hardware(node):
+    node.answer("service", ["failed"])
+    node.change("nvlinks", "26.562 GB/s", "<inactive>", times=-1)
+    assert brief(node.findings()) == [UNPROVEN, "fabric-manager:fix"]
 
 
 def drop_last_gpu(node):
@@ -259,6 +321,10 @@ def test_the_kernels_own_efa_driver_needs_dmabuf(node):
             "NVRM: Xid (PCI:0000:53:00): 154, changed from 0x1 (GPU Reset Required) to 0x0 (None)",
             "gpu-xid-minor:warning",
         ),
+        ("NVRM: Xid (PCI:0000:53:00): 149, NETIR_LINK_EVT  Fatal   XC0 i0", "gpu-xid:reboot"),
+        ("NVRM: Xid (PCI:0000:53:00): 144, pid=7, name=a, SAW_MVB Fatal XC1", "gpu-xid:reboot"),
+        ("NVRM: Xid (PCI:0000:53:00): 145, RLW_REMAP Nonfatal XC0 i0", "gpu-xid-minor:warning"),
+        ("NVRM: Xid (PCI:0000:53:00): 150, name=Fatal, MSE Nonfatal", "gpu-xid-minor:warning"),
         ("nvidia-nvswitch3: SXid (PCI:0000:05:00.0): 20034, Fatal, Link 30", "gpu-xid:reboot"),
         ("nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 12028, Non-fatal, x", "gpu-xid-minor:warning"),
         ("NVRM: fallen off the bus and is not responding to commands.", "gpu-xid:reboot"),

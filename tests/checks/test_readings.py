@@ -95,6 +95,12 @@ def test_a_flood_is_unknown_and_stays_on_the_node(node, command):
         Answers(text, [flood])[flood]
 
 
+def test_a_program_that_lacks_a_library_is_not_called_missing(node):
+    broken = reading("broken", "echo 'x: error while loading shared libraries: libz.so'; exit 127")
+    with pytest.raises(UnknownError, match=r"libz\.so"):
+        Answers(node.run(script_for("test", [broken])), [broken])[broken]
+
+
 def test_a_program_cannot_answer_for_another(node, good):
     node.remove("bin/nvidia-smi")
     node.answer("clock", good[0].replace("\n", "\n\r"))

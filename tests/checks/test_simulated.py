@@ -6,7 +6,7 @@ from efalaunch.checks.catalog.dcgm import dcgm_script, judge_dcgm
 from efalaunch.checks.judge import judge_nodes
 from efalaunch.checks.probe import parse_probe, probe_script
 from efalaunch.model.hardware import known_hardware
-from tests.checks.node import documented
+from tests.checks.node import brief, documented
 from tests.sim.nodes import BASE, BASE_AL2023, OLD, PYTORCH, Rig
 
 
@@ -82,3 +82,19 @@ def test_dcgm(rig):
     findings = judge_dcgm({n: box.run("sh", stdin=dcgm_script()).out for n, box in boxes.items()})
     assert [finding.nodes for finding in findings if finding.blames] == [("bad",)]
     assert len(findings) == 1
+
+
+def test_dcgm_passes_an_l4_on_its_eight_lanes_unless_more_is_wrong(rig):
+    def diagnose(*faults):
+        text = rig.boot(*faults, kind="g6.12xlarge").run("sh", stdin=dcgm_script()).out
+        assert "dcgm= 226" in text
+        return brief(judge_dcgm({"a": text}, known_hardware("g6.12xlarge")))
+
+    assert diagnose() == []
+    assert diagnose("ecc") == diagnose("row-remap") == ["dcgm:replace"]
+
+
+def test_blackwells_fatal_xid_fails_the_node(rig):
+    facts = probe(rig.boot("xid", kind="p6-b200.48xlarge"))
+    findings = judge_nodes({"a": facts}, known_hardware("p6-b200.48xlarge"))
+    assert brief(findings) == ["gpu-xid-minor:warning", "gpu-xid:reboot"]

@@ -52,6 +52,11 @@ class UnknownError(Exception):
     """A reading gave no usable answer. The message says why, as a clause."""
 
 
+def not_understood(program: str, line: str) -> UnknownError:
+    """The error for wording that a parser does not know, which is never a fault of the node."""
+    return UnknownError(f"the output of {program} was not understood ({line.strip()[:200]})")
+
+
 @dataclass(frozen=True)
 class Output:
     """What one reading printed, on both streams, without blank lines."""
@@ -67,9 +72,11 @@ class Output:
             raise UnknownError(f"{self.program} exited with {self.status}{said}")
         return self.lines
 
-    def unreadable(self) -> UnknownError:
-        """The error for output in no format that we know."""
-        return UnknownError(f"the output of {self.program} was not understood")
+    def unreadable(self, line: str | None = None) -> UnknownError:
+        """The error for output in no format that we know. It quotes this line, or the first."""
+        if line is None and not self.lines:
+            return UnknownError(f"{self.program} printed nothing")
+        return not_understood(self.program, self.lines[0] if line is None else line)
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +128,8 @@ class Answers:
         status = _STATUS.fullmatch(statuses[0])
         if not status or len(statuses) > 1 or int(status[2]) != len(lines):
             raise UnknownError("the node's answer was garbled")
-        if int(status[1]) == _NOT_FOUND:
+        # The loader gives the same status for a program that lacks a library.
+        if int(status[1]) == _NOT_FOUND and not any("shared libraries" in x for x in lines):
             raise UnknownError(f"{reading.program} is not installed")
         if int(status[1]) == _FLOODED:
             raise UnknownError(f"{reading.program} printed over {MAX_LINES:,} lines")
@@ -146,8 +154,9 @@ class Answers:
 def _parsed(reading: Reading[T], output: Output) -> T:
     try:
         return reading.parse(output)
-    except ValueError:
-        raise output.unreadable() from None
+    except ValueError as error:
+        culprit = next((line for line in output.lines if str(error) in line), None)
+        raise output.unreadable(culprit) from None
 
 
 def whole_number(text: str) -> int:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from efalaunch.checks import smi
-from efalaunch.checks.catalog.gpus import INVENTORY, cards_of, require_every_gpu
+from efalaunch.checks.catalog.gpus import INVENTORY, cards_of, lost_gpus, require_every_gpu
 from efalaunch.checks.check import Check, Subject, fault, warning
-from efalaunch.checks.readings import Output, Reading, UnknownError, whole_number
+from efalaunch.checks.readings import Reading, UnknownError, whole_number
 from efalaunch.model.findings import Finding
 
 #: These retire whole pages. Row remapping came with Ampere.
@@ -31,25 +31,21 @@ class Remap(NamedTuple):
     pending: bool | None
 
 
-def _parse_ecc(output: Output) -> dict[int, Ecc]:
-    # The lifetime count lives in the infoROM, and may be unreadable on a GPU that works.
-    return {
-        whole_number(index): Ecc(
-            smi.flag(mode),
-            smi.count(now),
-            smi.count(ever) if ever.isdigit() else None,
-            smi.count(corrected),
-            smi.flag(pending),
-        )
-        for index, mode, now, ever, corrected, pending in smi.table(output, 6)
-    }
+def _ecc(row: list[str]) -> tuple[int, Ecc]:
+    index, mode, now, ever, corrected, pending = row
+    return whole_number(index), Ecc(
+        smi.flag(mode),
+        smi.count(now),
+        # The lifetime count lives in the infoROM, and may be unreadable on a GPU that works.
+        smi.count(ever) if ever.isdigit() else None,
+        smi.count(corrected),
+        smi.flag(pending),
+    )
 
 
-def _parse_remaps(output: Output) -> dict[str, Remap]:
-    return {
-        bus_id.upper(): Remap(smi.flag(failed), smi.flag(pending))
-        for bus_id, failed, pending in smi.table(output, 3)
-    }
+def _remap(row: list[str]) -> tuple[str, Remap]:
+    bus_id, failed, pending = row
+    return bus_id.upper(), Remap(smi.flag(failed), smi.flag(pending))
 
 
 ECC_STATE = Reading(
@@ -64,14 +60,14 @@ ECC_STATE = Reading(
         "ecc.errors.corrected.volatile.total",
         "retired_pages.pending",
     ),
-    _parse_ecc,
+    lambda output: smi.table(output, _ecc),
 )
 REMAPS = Reading(
     "remaps",
     "nvidia-smi",
     "exec "
     + smi.query("gpu_bus_id", "remapped_rows.failure", "remapped_rows.pending", of="remapped-rows"),
-    _parse_remaps,
+    lambda output: smi.table(output, _remap),
 )
 
 
@@ -86,7 +82,8 @@ def _uncorrected(counts: dict[int, int], when: str) -> Iterator[Finding]:
         )
 
 
-def _require_counts(node: Subject, state: dict[int, Ecc]) -> None:
+def _require_counts(node: Subject, state: smi.Rows[int, Ecc]) -> None:
+    state.require_understood()
     answered = [
         index
         for index, ecc in state.items()
@@ -125,7 +122,10 @@ def _judge_ecc(node: Subject) -> Iterator[Finding]:
 
 def _judge_new_ecc(node: Subject) -> Iterator[Finding]:
     state = node.latest[ECC_STATE]
-    before = {i: e.uncorrected or 0 for i, e in (node.probe.get(ECC_STATE) or {}).items()}
+    earlier = node.probe.get(ECC_STATE)
+    if state.lost and not (earlier is not None and earlier.lost):
+        yield lost_gpus(state.lost, " during the tests")
+    before = {i: e.uncorrected or 0 for i, e in earlier.items()} if earlier else {}
     growth = {i: (e.uncorrected or 0) - before.get(i, 0) for i, e in state.items()}
     yield from _uncorrected(growth, "during the tests")
     _require_counts(node, state)
@@ -146,6 +146,7 @@ def _judge_remaps(node: Subject) -> Iterator[Finding]:
     if all(_BEFORE_AMPERE.search(gpu.name) for gpu in gpus):
         pages = node.probe[ECC_STATE]
         yield from _awaiting_reset([i for i, ecc in pages.items() if ecc.retirement_pending])
+        pages.require_understood()
         return
     by_bus = node.probe[REMAPS]
     state = {gpu.index: by_bus[gpu.bus_id.upper()] for gpu in gpus if gpu.bus_id.upper() in by_bus}
@@ -157,6 +158,7 @@ def _judge_remaps(node: Subject) -> Iterator[Finding]:
             "Replace the node: no reset repairs this.",
         )
     yield from _awaiting_reset([i for i, r in state.items() if r.pending and not r.failed])
+    by_bus.require_understood()
     require_every_gpu(node, state)
     if node.is_p_family and any(None in remap for remap in state.values()):
         raise UnknownError("nvidia-smi reported N/A")
@@ -176,7 +178,10 @@ NEW_ECC = Check(
     "ECC errors under load",
     (ECC_STATE,),
     _judge_new_ecc,
-    {"gpu-ecc": "Error: an uncorrectable error during the tests."},
+    {
+        "gpu-ecc": "Error: an uncorrectable error during the tests.",
+        "gpu-missing": "Error: a GPU was lost during the tests.",
+    },
 )
 ROW_REMAPS = Check(
     "row remaps",

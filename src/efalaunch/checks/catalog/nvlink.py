@@ -8,7 +8,7 @@ from typing import NamedTuple
 from efalaunch.checks import smi
 from efalaunch.checks.catalog.gpus import INVENTORY, cards_of, require_every_gpu
 from efalaunch.checks.check import Check, Subject, fault, gap, warning
-from efalaunch.checks.readings import Output, Reading, UnknownError, whole_number
+from efalaunch.checks.readings import Output, Reading, UnknownError, not_understood, whole_number
 from efalaunch.model.findings import Finding
 
 FABRIC_WAIT = 55
@@ -16,10 +16,22 @@ FABRIC_WAIT = 55
 BOOT_SECONDS = 600
 SLOW_LINK = 0.9
 
-_SERVICE_STATES = ("active", "activating", "inactive", "deactivating", "failed", "unknown")
+_STOPPED = ("activating", "inactive", "deactivating", "failed", "unknown")
+#: Drivers up to 580 repeat the field's name: "0, state  Completed, status Success".
+_LABEL = re.compile("^(?:state|status) +")
+#: NVML's errors, as they are named and as they are worded.
+_FAILURE = re.compile(
+    "NVML_ERROR_[A-Z_]+|Timeout|Insufficient Resources|Unknown Error|Invalid Argument|Not Found"
+    "|Not Ready|System is not in ready state|Invalid State",
+    re.IGNORECASE,
+)
 _GPU = re.compile(r"GPU ([0-9]{1,3}):")
 _SPEED = re.compile(r"\s*Link [0-9]+: ([0-9]{1,4}(?:\.[0-9]+)?) GB/s")
-_ERRORS = re.compile(r"\s*(Link [0-9]+: [A-Za-z ]+ Errors): ([0-9]{1,20})\s*$")
+_DOWN = re.compile(r"Link [0-9]+: <inactive>|all links are inActive")
+_NO_NVLINK = "Device does not have or support Nvlink"
+#: Blackwell's "FEC Errors - 0" and "Raw Errors Lane 0" grow on a healthy link, and do not match.
+_COUNTER = "(Errors|Tx discards|Link recovery (failed|successful) events)"
+_ERRORS = re.compile(rf"\s*(Link [0-9]+: [A-Za-z ]*{_COUNTER}): (?P<count>[0-9]{{1,20}})\s*$")
 
 # sshd answers before the fabric manager has trained the links, so a fresh node gets time.
 _FABRIC_COMMAND = f"""
@@ -49,10 +61,14 @@ printf 'service %s\\n%s\\n' "$service" "$gpus"
 class Fabric(NamedTuple):
     """The fabric manager's service, and each GPU's registration with it (H100 and later)."""
 
-    service: str | None
+    #: None where systemctl gave no answer that we know.
+    running: bool | None
+    #: What systemctl said.
+    service: str
     registered: tuple[int, ...]
-    #: The state and status of each GPU that takes part in a fabric and is not ready.
-    unready: dict[int, str]
+    #: The line of each GPU that takes part in a fabric and is not ready.
+    unready: tuple[str, ...]
+    unread: tuple[str, ...]
     booting: bool
 
 
@@ -63,44 +79,71 @@ class Links(NamedTuple):
     slowest: float
 
 
+def _registration(row: list[str]) -> bool | None:
+    """Whether a GPU has registered, or None if it is in no fabric."""
+    state, status = (_LABEL.sub("", cell) for cell in row)
+    if smi.is_absent(state):
+        return None
+    if state == "Completed" and (status in ("Success", "NVML_SUCCESS") or smi.is_absent(status)):
+        return True
+    if state in ("Not Started", "In Progress") or (
+        state == "Completed" and _FAILURE.fullmatch(status)
+    ):
+        return False
+    raise ValueError(state)
+
+
 def _parse_fabric(output: Output) -> Fabric:
-    service, registered, unready = None, [], {}
-    for line in output.succeeded():
-        row = smi.cells(line)
-        if line.startswith("service ") and line[8:] in _SERVICE_STATES:
+    service, registered, unready, unread = "", [], [], []
+    for line in smi.lines_of(output):
+        if line.partition(" ")[0] == "service":
             service = line[8:]
-        elif len(row) >= 3 and row[0].isdigit() and not smi.is_absent(row[1]):
-            if row[1] == "Completed" and ("success" in row[2].lower() or smi.is_absent(row[2])):
-                registered.append(whole_number(row[0]))
-            else:
-                unready[whole_number(row[0])] = ", ".join(row[1:])
-    return Fabric(service, tuple(registered), unready, "booting" in output.lines)
+        # Older drivers have no such fields, and the service decides.
+        elif not (line == "booting" or "is not a valid field" in line or smi.is_lost(line)):
+            index, *row = smi.cells(line)
+            try:
+                if ready := _registration(row):
+                    registered.append(whole_number(index))
+                elif ready is not None:
+                    unready.append(line)
+            except ValueError:
+                unread.append(line)
+    running = True if service in ("active", "reloading") else False if service in _STOPPED else None
+    booting = "booting" in output.lines
+    return Fabric(running, service, tuple(registered), tuple(unready), tuple(unread), booting)
 
 
-def _by_gpu(output: Output) -> dict[int, list[str]]:
-    sections: dict[int, list[str]] = {}
-    lines: list[str] = []
-    for line in output.succeeded():
+def _by_gpu(output: Output) -> smi.Rows[int, list[str]]:
+    sections: smi.Rows[int, list[str]] = smi.Rows()
+    lines: list[str] | None = None
+    for line in smi.lines_of(output):
         if heading := _GPU.match(line):
             lines = sections[int(heading[1])] = []
+        elif lines is None or smi.is_lost(line):
+            sections.set_aside(line)
         else:
             lines.append(line)
     return sections
 
 
-def _parse_links(output: Output) -> dict[int, Links]:
-    links = {}
-    for index, lines in _by_gpu(output).items():
+def _parse_links(output: Output) -> smi.Rows[int, Links]:
+    sections = _by_gpu(output)
+    links: smi.Rows[int, Links] = smi.Rows()
+    links.lost, links.unread = sections.lost, sections.unread
+    for index, lines in sections.items():
         speeds = [float(found[1]) for line in lines if (found := _SPEED.match(line))]
-        # A GPU with no link up gets one line: "... as all links are inActive".
-        if speeds or any("inactive" in line.lower() for line in lines):
+        down = any(map(_DOWN.search, lines))
+        unread = [x for x in lines if not (_SPEED.match(x) or _DOWN.search(x) or x == _NO_NVLINK)]
+        links.unread += unread
+        # A link in unknown wording must not be counted as one that is down.
+        if down or (speeds and not unread):
             links[index] = Links(len(speeds), min(speeds, default=0))
     return links
 
 
 def _parse_errors(output: Output) -> dict[int, dict[str, int]]:
     return {
-        index: {found[1]: int(found[2]) for line in lines if (found := _ERRORS.match(line))}
+        index: {found[1]: int(found["count"]) for line in lines if (found := _ERRORS.match(line))}
         for index, lines in _by_gpu(output).items()
     }
 
@@ -110,9 +153,9 @@ LINKS = Reading("nvlinks", "nvidia-smi", "exec nvidia-smi nvlink -s", _parse_lin
 LINK_ERRORS = Reading(
     "nvlink-errors",
     "nvidia-smi",
-    """
-text=$(nvidia-smi nvlink -e) || exit
-printf '%s\\n' "$text" | grep -E '^GPU|Errors: [1-9]' || :
+    f"""
+text=$(nvidia-smi nvlink -e) || {{ status=$?; printf '%s\\n' "$text"; exit $status; }}
+printf '%s\\n' "$text" | grep -E '^GPU|{_COUNTER}: [1-9]' || :
 """,
     _parse_errors,
     35,
@@ -121,7 +164,7 @@ printf '%s\\n' "$text" | grep -E '^GPU|Errors: [1-9]' || :
 
 
 def _runs_fabric_manager(node: Subject) -> list[bool]:
-    return [node.probe[FABRIC].service == "active"]
+    return [bool(node.probe[FABRIC].running)]
 
 
 def _judge_fabric(node: Subject) -> Iterator[Finding]:
@@ -133,10 +176,7 @@ def _judge_fabric(node: Subject) -> Iterator[Finding]:
     else:
         running = node.peers.tally(_runs_fabric_manager)
         needed = running[True] >= max(running[False], 1)
-    evidence = [
-        f"nvidia-fabricmanager: {fabric.service or 'no answer'}",
-        *(f"GPU {index}: {state}" for index, state in fabric.unready.items()),
-    ]
+    evidence = [f"nvidia-fabricmanager: {fabric.service or 'no answer'}", *fabric.unready]
     if fabric.booting:
         yield gap(
             "fabric-manager-starting",
@@ -144,19 +184,25 @@ def _judge_fabric(node: Subject) -> Iterator[Finding]:
             "Verify again in a few minutes.",
             evidence,
         )
-    elif fabric.unready or (needed and fabric.service not in ("active", None)):
+    elif fabric.unready or (needed and fabric.running is False):
         yield fault(
             "fabric-manager",
             "The fabric manager has not set up the NVSwitch fabric, so CUDA programs cannot start."
-            if fabric.service == "active" or not needed
+            if fabric.running is not False or not needed
             else "The fabric manager is not running, and the NVSwitch fabric needs it.",
             "fix",
             "Read `journalctl -u nvidia-fabricmanager`: its version must equal the driver's. "
             "Restart it or reboot, and replace the node if it still fails.",
             evidence,
         )
-    elif needed and fabric.service is None:
+    elif fabric.unread:
+        cards_of(node)
+        raise not_understood("nvidia-smi", fabric.unread[0])
+    elif needed and fabric.running is None:
+        if not fabric.registered and fabric.service:
+            raise not_understood("systemctl", fabric.service)
         if not fabric.registered:
+            cards_of(node)
             raise UnknownError("neither systemctl nor nvidia-smi reported its state")
         require_every_gpu(node, fabric.registered)
 
@@ -178,11 +224,17 @@ def _expected_links(node: Subject) -> int:
 
 def _judge_links(node: Subject) -> Iterator[Finding]:
     if not (expected := _expected_links(node)):
+        learned = node.hardware is None or node.hardware.nvlinks is None
+        if learned and len(cards_of(node)) > 1 and (said := node.probe.get(LINKS)) is not None:
+            said.require_understood()
         return
     fabric = node.probe.get(FABRIC)
     if fabric and fabric.booting:
         raise UnknownError("the fabric manager was still starting")
     state, speed = node.probe[LINKS], node.peers.usual(_link_speeds)
+    stopped = fabric and fabric.running is False and node.hardware and node.hardware.nvswitch
+    if stopped and state and not any(links.active for links in state.values()):
+        raise UnknownError("the fabric manager, which brings the links up, is not running")
     poor = {
         index: f"GPU {index}: {links.active} of {expected} links up, the slowest at "
         f"{links.slowest:g} GB/s where most run at {speed:g}"
@@ -197,6 +249,7 @@ def _judge_links(node: Subject) -> Iterator[Finding]:
             "Replace the node, unless a reboot brings the links back.",
             poor.values(),
         )
+    state.require_understood()
     require_every_gpu(node, state)
 
 

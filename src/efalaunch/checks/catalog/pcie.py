@@ -6,6 +6,7 @@ from efalaunch.checks import smi
 from efalaunch.checks.catalog.gpus import INVENTORY, cards_of, require_every_gpu
 from efalaunch.checks.catalog.sampler import SAMPLES, loaded_gpus
 from efalaunch.checks.check import Check, Subject, fault, warning
+from efalaunch.checks.readings import not_understood
 from efalaunch.model.findings import Finding
 
 FULL_WIDTH = 16
@@ -30,7 +31,9 @@ def _judge_width(node: Subject) -> Iterator[Finding]:
             _REMEDY,
             (f"GPU {index}: x{width}" for index, width in narrow.items()),
         )
-    require_every_gpu(node, widths)
+    for card in cards_of(node):
+        if card.pcie_width is None:
+            raise not_understood("nvidia-smi", card.line)
 
 
 def _generations(node: Subject) -> list[int]:

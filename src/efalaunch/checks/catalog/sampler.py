@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -56,7 +55,11 @@ exec awk -F ', *' '
     count[key]++
     if ($5 + 0 >= hottest[key]) hottest[key] = $5 + 0
   }}
-  END {{ for (key in count) print key ", " hottest[key] ", " count[key] }}
+  NF && $2 !~ /^[0-9]+$/ && !/not a valid field/ {{ odd = $0 }}
+  END {{
+    for (key in count) print key ", " hottest[key] ", " count[key]
+    if (odd != "") print "odd " odd
+  }}
 ' <"$EFALAUNCH_WORKDIR/gpu-samples.csv"
 """
 
@@ -92,12 +95,16 @@ class Load:
         return sum(count for mask, count in self.masks if reason is None or mask & reason)
 
 
-def _parse(output: Output) -> dict[int, Load]:
+def _parse(output: Output) -> smi.Rows[int, Load]:
     if output.status == _NO_SAMPLES:
         raise UnknownError("nvidia-smi took no samples during the tests")
-    loads: dict[int, Load] = defaultdict(Load)
-    for index, generation, width, mask, hottest, count in smi.table(output, 6):
-        load = loads[whole_number(index)]
+    loads: smi.Rows[int, Load] = smi.Rows()
+    for line in sorted(output.succeeded()):
+        if line.startswith("odd "):
+            loads.set_aside(line.removeprefix("odd "))
+            continue
+        index, generation, width, mask, hottest, count = smi.cells(line)
+        load = loads.setdefault(whole_number(index), Load())
         if generation.isdigit() and width.isdigit():
             load.generation = max(load.generation, whole_number(generation))
             load.width = max(load.width, whole_number(width))
@@ -105,7 +112,9 @@ def _parse(output: Output) -> dict[int, Load]:
         # A row that was cut short would read as a mask without its low bits.
         if re.fullmatch(r"0x[0-9A-Fa-f]{16}", mask):
             load.masks += ((int(mask, 16), whole_number(count)),)
-    return dict(sorted(loads.items()))
+        else:
+            loads.set_aside(line)
+    return loads
 
 
 SAMPLES = Reading("samples", "the GPU sampler", _STOP + _COLLECT, _parse)
@@ -116,6 +125,7 @@ def loaded_gpus(node: Subject) -> dict[int, Load]:
     loads = node.latest[SAMPLES]
     indexes = [card.gpu.index for card in cards_of(node)]
     if idle := [index for index in indexes if index not in loads or not loads[index].samples()]:
+        loads.require_understood()
         raise UnknownError(f"no sample shows {smi.gpu_list(idle)} under load")
     return loads
 

@@ -8,7 +8,7 @@ from efalaunch.checks.catalog.gpus import INVENTORY
 from efalaunch.checks.catalog.host import HOST
 from efalaunch.checks.catalog.software import INSTALLED, MPI_VERSION, Selection
 from efalaunch.checks.check import Check, Subject, error, fault, warning
-from efalaunch.checks.readings import Answers, UnknownError
+from efalaunch.checks.readings import Answers, UnknownError, not_understood
 from efalaunch.model.findings import Finding
 
 #: Ranks that disagree on these can hang, or fall back to a slower path.
@@ -42,7 +42,7 @@ def versions_of(answers: Answers, chosen: Selection) -> dict[str, str]:
         "plugin": chosen.plugin_version or (f"cksum {checksum}" if checksum.isdigit() else None),
         "libfabric": answers.get(LIBFABRIC_VERSION),
         "kernel": host.kernel if host else None,
-        "vbios": ", ".join(sorted({card.vbios for card in cards})),
+        "vbios": ", ".join(sorted({card.vbios for card in cards if card.vbios})),
         "cuda": f"{cuda[0]}.{cuda[1]}" if cuda else None,
         "mpi": answers.get(MPI_VERSION),
         "efa_driver": host.efa_driver if host else None,
@@ -88,6 +88,9 @@ def _judge(node: Subject) -> Iterator[Finding]:
     for component, own in node.versions.items():
         yield from _drift(component, own, node.peers.tally(_VERSION_OF[component]))
     node.probe.require(INVENTORY, INSTALLED, LIBFABRIC_VERSION)
+    for card in node.probe[INVENTORY].cards:
+        if not card.driver:
+            raise not_understood("nvidia-smi", card.line)
     # NCCL may be linked into the tests. It is a gap only where other nodes have a library.
     if "nccl" not in node.versions and node.peers.tally(_VERSION_OF["nccl"]):
         raise UnknownError("the node has no versioned libnccl, as others do")

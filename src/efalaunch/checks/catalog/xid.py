@@ -2,12 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from efalaunch.checks.check import Check, Subject, fault, warning
-from efalaunch.checks.readings import Output, Reading, UnknownError, whole_number
+from efalaunch.checks.readings import Output, Reading, UnknownError, not_understood, whole_number
 from efalaunch.model.findings import Action, Finding
 from efalaunch.util.text import name_list
 
@@ -17,14 +17,18 @@ _REPLACE = (54,)
 _REBOOT = (46, 48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158, 168)
 #: Says which recovery the driver now asks for.
 _RECOVERY = 154
+#: NVLink 5 reports errors of any gravity under these, and each line says Fatal or Nonfatal.
+_NVLINK_5 = range(144, 151)
+_FATAL = re.compile("[ ,]Fatal")
 
 _XID = re.compile(r"\b(S?Xid) \(([^)]*)\): ([0-9]{1,6})\b(.*)")
 _OFF_THE_BUS = "GPU off the bus"
+_UNREAD = "unread"
 _NO_ACCESS = 77
 
 # Ubuntu lets only root run dmesg, and journalctl prints nothing, successfully, for a user who may
 # not read the journal. Repeats are counted on the node, so that thousands of harmless lines cannot
-# crowd out a fatal one.
+# crowd out a fatal one. Fatal lines are counted apart from others with the same number.
 _COMMAND = rf"""
 {{ log=$(dmesg) && [ -n "$log" ]; }} 2>/dev/null ||
   {{ log=$(sudo -n dmesg) && [ -n "$log" ]; }} 2>/dev/null ||
@@ -32,8 +36,11 @@ _COMMAND = rf"""
 case $log in *Xid*|*'fallen off the bus'*) ;; *) exit 0 ;; esac
 printf '%s\n' "$log" | awk '
   {{ key = "" }}
+  /NVRM: Xid|: SXid/ {{ key = "unread" }}
   /fallen off the bus/ {{ key = "bus" }}
-  match($0, /S?Xid \([^)]*\): [0-9]+(, Fatal)?/) {{ key = substr($0, RSTART, RLENGTH) }}
+  match($0, /S?Xid \([^)]*\): [0-9]+/) {{
+    key = substr($0, RSTART, RLENGTH) ($0 ~ /{_FATAL.pattern}/ ? " fatal" : "")
+  }}
   key != "" {{ count[key]++; last[key] = $0 }}
   END {{ for (key in count) print count[key], last[key] }}'
 """
@@ -49,10 +56,15 @@ class Event(NamedTuple):
     times: int
     last_line: str
 
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """What it has in common with its repeats."""
+        return self.label, self.device, self.action, bool(_FATAL.search(self.last_line))
+
 
 def _action(kind: str, code: int, text: str) -> Action | None:
-    if kind == "SXid":
-        return "reboot" if text.startswith(", Fatal") else None
+    if kind == "SXid" or code in _NVLINK_5:
+        return "reboot" if _FATAL.search(text) else None
     if code == _RECOVERY:
         return "reboot" if re.search("Reset|Reboot", text.rpartition(" to ")[2]) else None
     if code in _REPLACE:
@@ -68,7 +80,7 @@ def _event(row: str) -> Event:
         return Event(f"{kind} {code}", device, action, whole_number(times), line.strip())
     if "fallen off the bus" in line:
         return Event(_OFF_THE_BUS, "", "reboot", whole_number(times), line.strip())
-    raise ValueError(row)
+    return Event(_UNREAD, "", None, whole_number(times), line.strip())
 
 
 def _parse(output: Output) -> tuple[Event, ...]:
@@ -86,10 +98,11 @@ _REMEDIES: dict[Action, str] = {
 }
 
 
-def _findings(events: Iterable[Event], when: str) -> Iterator[Finding]:
+def _findings(events: Sequence[Event], when: str) -> Iterator[Finding]:
     by_action: dict[Action | None, list[Event]] = defaultdict(list)
     for event in events:
-        by_action[event.action].append(event)
+        if event.label != _UNREAD:
+            by_action[event.action].append(event)
     for action, group in by_action.items():
         labels = name_list(dict.fromkeys(event.label for event in group))
         summary = f"The kernel logged {labels} {when}."
@@ -100,6 +113,9 @@ def _findings(events: Iterable[Event], when: str) -> Iterator[Finding]:
             remedy = "This is usually an application's fault or was corrected. Watch for repeats."
             finding = warning("gpu-xid-minor", summary, remedy, lines)
         yield replace(finding, count=sum(event.times for event in group))
+    for event in events:
+        if event.label == _UNREAD:
+            raise not_understood("dmesg", event.last_line)
 
 
 def _judge(node: Subject) -> Iterator[Finding]:
@@ -108,10 +124,10 @@ def _judge(node: Subject) -> Iterator[Finding]:
 
 def _judge_new(node: Subject) -> Iterator[Finding]:
     known = node.probe.get(KERNEL_LOG)
-    before = {(e.label, e.device, e.action): e for e in known or ()}
+    before = {event.kind: event for event in known or ()}
     new = []
     for event in node.latest[KERNEL_LOG]:
-        old = before.get((event.label, event.device, event.action))
+        old = before.get(event.kind)
         if old is None:
             new.append(event)
         # The log is a ring, so a count can fall while new lines arrive.
@@ -127,7 +143,8 @@ XIDS = Check(
     _judge,
     {
         "gpu-xid": f"Error: Xid {', '.join(map(str, _REPLACE))} (replace); Xid "
-        f"{', '.join(map(str, _REBOOT))}, an Xid {_RECOVERY} that asks for a reset, a fatal SXid, "
+        f"{', '.join(map(str, _REBOOT))}, an Xid {_RECOVERY} that asks for a reset, an SXid or "
+        f"an Xid from {_NVLINK_5[0]} to {_NVLINK_5[-1]} whose line says Fatal, "
         "or a GPU off the bus with no Xid (reboot).",
         "gpu-xid-minor": "Warning: any other Xid or SXid.",
     },
