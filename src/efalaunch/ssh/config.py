@@ -10,6 +10,7 @@ from pathlib import Path
 import paramiko
 
 from efalaunch.errors import UsageError
+from efalaunch.util.paths import expand_path
 from efalaunch.util.text import read_text
 
 USER_CONFIG = Path("~/.ssh/config")
@@ -61,7 +62,7 @@ def _flatten(path: Path, base: Path, outer: str, depth: int) -> Iterator[str]:
             yield _header(conditions)
         elif keyword == "include":
             for pattern in words:
-                for name in sorted(glob.glob(str(base / Path(pattern).expanduser()))):  # noqa: PTH207
+                for name in sorted(glob.glob(str(base / expand_path(pattern)))):  # noqa: PTH207
                     if Path(name).is_file():
                         yield from _flatten(Path(name), base, conditions, depth + 1)
             yield _header(conditions)

@@ -13,6 +13,7 @@ import paramiko
 from paramiko.agent import AgentSSH
 
 from efalaunch.errors import UsageError
+from efalaunch.util.paths import expand_path
 from efalaunch.util.text import name_list, read_text
 
 _MAX_KEY_BYTES = 1 << 16
@@ -28,8 +29,8 @@ def load_key(path: Path) -> paramiko.PKey:
     text = read_text(path, "private key", _MAX_KEY_BYTES)
     clean = "".join(line.strip() + "\n" for line in text.strip().splitlines())
     try:
-        if clean.encode() == path.expanduser().read_bytes():
-            return paramiko.PKey.from_path(path.expanduser())
+        if clean.encode() == expand_path(path).read_bytes():
+            return paramiko.PKey.from_path(expand_path(path))
         # paramiko tells a key's type only from a file, and reads only a clean one.
         with tempfile.NamedTemporaryFile("w") as copy:
             copy.write(clean)
@@ -104,7 +105,7 @@ class Identities:
 
     def __init__(self, keyring: Keyring, files: Sequence[Path], *, only: bool) -> None:
         self._keyring = keyring
-        self._files = [path.expanduser() for path in files]
+        self._files = [expand_path(path) for path in files]
         self._only = only
 
     @cached_property

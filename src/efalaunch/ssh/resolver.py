@@ -22,6 +22,7 @@ from efalaunch.ssh.link import Carrier, Endpoint
 from efalaunch.ssh.peer import reach
 from efalaunch.ssh.scope import Scope
 from efalaunch.ssh.stream import program_stream
+from efalaunch.util.paths import expand_path
 
 _MOST_HOPS = 8
 
@@ -115,7 +116,7 @@ class Resolver:
         if chosen and not is_jump:
             return Identities(self._keyring, chosen, only=True)
         listed = [Path(name) for name in settings.get("identityfile", ()) if name != "none"]
-        files = [path for path in listed if path.expanduser().exists()] or default_key_files()
+        files = [path for path in listed if expand_path(path).exists()] or default_key_files()
         only = settings.get("identitiesonly", "").lower() in ("yes", "true")
         return Identities(self._keyring, [*chosen, *files], only=only)
 
@@ -125,7 +126,7 @@ class Resolver:
         names = [_expand(n, {**tokens, "d": "~"}) for n in shlex.split(f"{own} {shared}")]
         paths = [Path("/dev/null" if name == "none" else name) for name in names]
         chosen = self._access.known_hosts
-        files = tuple(path.expanduser() for path in ([chosen] if chosen else paths))
+        files = tuple(expand_path(path) for path in ([chosen] if chosen else paths))
         if chosen and not files[0].exists() and not self._access.trust_on_first_use:
             raise UsageError(f"The known hosts file {chosen} does not exist.", "Check the path.")
         if files not in self._known:
