@@ -16,8 +16,9 @@ from efalaunch.aws.clock import Clock
 from efalaunch.cluster.connect.access import boot_patience
 from efalaunch.cluster.connect.caller import caller_cidr
 from efalaunch.cluster.connect.commands import Lines
+from efalaunch.cluster.connect.console import parse_console
 from efalaunch.cluster.connect.hostfile import render_hostfile, topology_order
-from efalaunch.cluster.connect.hostkeys import NodeTrust, load_pins, parse_console
+from efalaunch.cluster.connect.hostkeys import NodeTrust, load_pins
 from efalaunch.cluster.connect.state import cluster_dir
 from efalaunch.cluster.connect.trust import share_node_key
 from efalaunch.errors import UsageError

@@ -8,8 +8,11 @@ from efalaunch.model.remote import Outcome, Trouble
 #: `pending`: nothing vouches for its host key yet. `silent`: no answer, or a handshake cut short,
 #: as MaxStartups does. `absent`: nothing listens there. `denied`: it refused our keys.
 #: `stranger`: it showed another key than the pinned one. `rejected`: nothing will vouch for its
-#: key, or our set-up is wrong. `lost`: the way to it has been given up.
-Cause = Literal["pending", "silent", "absent", "denied", "stranger", "rejected", "lost"]
+#: key, or our set-up is wrong. `lost`: the way to it has been given up. `rebooting`: its first boot
+#: failed, and it is having another. `keyless`: it booted without our key, and will stay so.
+Cause = Literal[
+    "pending", "silent", "absent", "denied", "stranger", "rejected", "lost", "rebooting", "keyless"
+]
 
 
 class ConnectError(Exception):
@@ -22,7 +25,12 @@ class ConnectError(Exception):
     @property
     def refused(self) -> bool:
         """Whether authentication failed, in either direction."""
-        return self.cause in ("denied", "stranger", "rejected")
+        return self.cause in ("denied", "stranger", "rejected", "keyless")
+
+    @property
+    def booting(self) -> bool:
+        """Whether the host has not been tried, since it is not known to have booted."""
+        return self.cause in ("pending", "rebooting")
 
     @property
     def outcome(self) -> Outcome:
@@ -40,6 +48,7 @@ class Patience:
     denied: float = 0
     pending: float = 0
     stranger: float = 0
+    rebooting: float = 0
 
     @classmethod
     def of(cls, connect_timeout: float | None) -> "Patience":

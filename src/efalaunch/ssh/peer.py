@@ -40,6 +40,9 @@ def reach(endpoint: Endpoint, scope: Scope, patience: Patience | None = None) ->
             return _attempt(endpoint, scope, patience, since)
         except ConnectError as error:
             now = time.monotonic()
+            if error.cause == "rebooting" and error.cause not in since:
+                # What its last boot did says nothing of the next.
+                since.clear()
             left = since.setdefault(error.cause, now) + patience.limit(error.cause) - now
             log.debug("%s: %s", endpoint.host, error)
             if left <= 0 and (error.refused or endpoint.carrier.ready() in ways):

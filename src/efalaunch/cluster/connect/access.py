@@ -11,6 +11,7 @@ from efalaunch.aws.tunnel_ssm import find_plugin
 from efalaunch.cluster.connect.boot_failures import Casualties
 from efalaunch.cluster.connect.entrance import Entrance
 from efalaunch.cluster.connect.hostkeys import NodeTrust
+from efalaunch.cluster.connect.reboot import Reboot
 from efalaunch.cluster.connect.routes import Door, EiceDoor, PublicDoor, SsmDoor
 from efalaunch.cluster.connect.state import private_key_path
 from efalaunch.errors import UsageError
@@ -44,12 +45,13 @@ def boot_patience(boot_left: float, access: AccessOptions) -> Patience:
         usual = Patience.of(chosen)
         return replace(usual, pending=usual.silent)
     if chosen:
-        return Patience(chosen, chosen, min(chosen, _KEY_DELAY), chosen)
+        return Patience(chosen, chosen, min(chosen, _KEY_DELAY), chosen, rebooting=chosen)
     whole = max(boot_left, _SETTLING)
     # With no word from the console, silence may still be the boot.
     unvouched = access.trust_on_first_use or access.known_hosts
     silent = whole if unvouched else _SETTLING
-    return Patience(silent, silent, _KEY_DELAY * (3 if unvouched else 1), whole)
+    denied = _KEY_DELAY * (3 if unvouched else 1)
+    return Patience(silent, silent, denied, whole, rebooting=BOOT_TIME.total_seconds())
 
 
 def check_access(access: AccessOptions, route: Route) -> None:
@@ -132,8 +134,15 @@ class _Opening:
                 return [Direct()] * len(nodes)
             resolver = self._resolver()
             return [resolver.jump(self._access.jump) for _ in nodes]
+        chosen = self._access.ssh_key or self._access.ssh_user
+        own_login = not chosen and private_key_path(self._cluster.id).exists()
         entrance = Entrance(
-            nodes, self._endpoints.__getitem__, self._door(), self._scope, self._progress
+            nodes,
+            self._endpoints.__getitem__,
+            self._door(),
+            self._scope,
+            self._progress,
+            own_login=own_login,
         )
         jumps = [Jump("the entry node", entrance.connect) for _ in nodes[::HOSTS_PER_JUMP]]
         return [jumps[place // HOSTS_PER_JUMP] for place in range(len(nodes))]
@@ -156,8 +165,10 @@ class _Opening:
         return PublicDoor(aws, cluster, access, carrier)
 
     def _endpoint(self, node: Node, identities: Identities, carrier: Carrier) -> Endpoint:
+        reboot = Reboot(self._aws, self._cluster.id, node, self._progress)
+
         def boot_left() -> float:
-            booted_by = (node.launched_at or self._cluster.created_at) + BOOT_TIME
+            booted_by = (reboot.began or node.launched_at or self._cluster.created_at) + BOOT_TIME
             return 0 if trust.has_answered else (booted_by - self._aws.clock.now()).total_seconds()
 
         name = node.address if self._port == SSH_PORT else f"[{node.address}]:{self._port}"
@@ -168,6 +179,7 @@ class _Opening:
             booting=lambda: boot_left() > 0,
             listed=KnownHost(self._listed, name, accept_new=False) if self._listed else None,
             on_first_use=self._warn_of_first_use if self._access.trust_on_first_use else None,
+            cure=reboot.cure,
         )
         self._trusts.append(trust)
         user = self._access.ssh_user or self._cluster.login_user

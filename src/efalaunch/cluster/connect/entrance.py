@@ -17,6 +17,15 @@ from efalaunch.util.text import name_list
 #: With this many silent, the fault is in the route and not in the nodes.
 MOST_CANDIDATES = 5
 _LONGEST_TURN = 20.0
+#: Causes that leave hope for the nodes that are still booting.
+_OF_ONE_NODE = ("denied", "keyless")
+_TROUBLES = {
+    "pending": "is still booting",
+    "rebooting": "is booting again",
+    "denied": "refuses the key",
+    "keyless": "has no login key",
+    "stranger": "shows another host key",
+}
 
 
 def candidates(nodes: Sequence[Node], failed: Collection[str]) -> list[Node]:
@@ -36,7 +45,11 @@ class Entrance:
         door: Door,
         scope: Scope,
         progress: Progress,
+        *,
+        own_login: bool = False,
     ) -> None:
+        """`own_login`: the key and user are the cluster's own, so a refusal is the node's fault."""
+        self._own_login = own_login
         self._nodes = sorted(nodes, key=lambda node: not node.public_address)
         self._endpoint = endpoint
         self._door = door
@@ -70,55 +83,76 @@ class Entrance:
             whole,
             silent=turn,
             absent=min(turn, whole.absent),
+            denied=min(turn / 4, whole.denied),
             pending=min(turn, whole.pending),
+            rebooting=min(turn, whole.rebooting),
             # An address that has just been moved may lead to its last holder a little longer.
             stranger=turn,
         )
-        silent: dict[str, float] = {}
+        # Moving the address ends other people's sessions, so a wrong key must not move it about.
+        node_may_be_at_fault = self._own_login or whole.denied > 0
+        failed: dict[str, float] = {}
+        hopeless: set[str] = set()
+        first_seen: dict[tuple[str, str], float] = {}
         while True:
-            began = time.monotonic()
+            began, name = time.monotonic(), self._current.name
             try:
                 return self._try(self._current, each)
             except ConnectError as error:
                 self._scope.pause()
-                if error.cause in ("denied", "rejected", "lost"):
+                if error.cause in ("rejected", "lost"):
                     raise
-                if error.cause != "pending":
-                    if not silent and (reason := self._door.barred()):
+                if error.cause == "denied" and not node_may_be_at_fault:
+                    raise
+                since = first_seen.setdefault((name, error.cause), began)
+                if error.booting:
+                    failed.pop(name, None)
+                else:
+                    if not failed and (reason := self._door.barred()):
                         raise ConnectError("lost", reason) from None
-                    silent.setdefault(self._current.name, began)
-                if self._turn_to_another(silent):
+                    failed.setdefault(name, began)
+                if error.cause == "pending":
+                    since = started
+                elif error.cause not in ("rebooting", *_OF_ONE_NODE):
+                    since = min(when for other, when in failed.items() if other not in hopeless)
+                spent = time.monotonic() - since >= whole.limit(error.cause)
+                if spent and error.cause in _OF_ONE_NODE:
+                    hopeless.add(name)
+                if self._turn_to_another(failed, error):
                     continue
-                since = started if error.cause == "pending" else min(silent.values())
-                if time.monotonic() - since >= whole.limit(error.cause):
+                following = self._next_in_round(failed, hopeless)
+                if following is None or (spent and name not in hopeless):
                     self._current = first
                     self._door.give_up()
-                    raise self._despair(error, silent) from None
-                self._current = self._next_in_round(silent)
+                    raise self._despair(error, failed) from None
+                self._current = following
                 self._scope.pause(max(0, began + 1 - time.monotonic()))
 
-    def _turn_to_another(self, silent: Collection[str]) -> bool:
+    def _turn_to_another(self, failed: Collection[str], error: ConnectError) -> bool:
         """Choose a node that has booted and not yet failed us, if there is one."""
-        if len(silent) >= MOST_CANDIDATES:
+        if len(failed) >= MOST_CANDIDATES:
             return False
-        for node in candidates(self._nodes, {*silent, self._current.name}):
+        for node in candidates(self._nodes, {*failed, self._current.name}):
             try:
                 self._endpoint(node.name).trust.key_types()
             except ConnectError:
                 continue
-            self._progress.note(f"{self._current.name} does not answer; going in by {node.name}.")
+            trouble = _TROUBLES.get(error.cause, "does not answer")
+            self._progress.note(f"{self._current.name} {trouble}; going in by {node.name}.")
             self._current = node
             return True
         return False
 
-    def _next_in_round(self, silent: Collection[str]) -> Node:
-        """Any of the silent may yet be the first to finish booting."""
-        tried = [node for node in self._nodes if node.name in silent]
-        if self._current not in tried:
+    def _next_in_round(self, failed: Collection[str], hopeless: Collection[str]) -> Node | None:
+        """Any that has failed may yet be the first to finish booting, unless it is hopeless."""
+        if self._current.name not in failed:
             return self._current
-        return tried[(tried.index(self._current) + 1) % len(tried)]
+        after = self._nodes.index(self._current) + 1
+        ring = [n for n in self._nodes[after:] + self._nodes[:after] if n.name not in hopeless]
+        untried = ring if len(failed) < MOST_CANDIDATES else []
+        return next(iter([node for node in ring if node.name in failed] or untried), None)
 
     @staticmethod
-    def _despair(error: ConnectError, silent: Collection[str]) -> ConnectError:
-        tried = f" Tried {name_list(silent, MOST_CANDIDATES)}." if len(silent) > 1 else ""
+    def _despair(error: ConnectError, failed: Collection[str]) -> ConnectError:
+        tried = f" Tried {name_list(failed, MOST_CANDIDATES)}." if len(failed) > 1 else ""
         return ConnectError(error.cause, f"{error}{tried}")

@@ -1,17 +1,18 @@
 """Host keys: read from a node's console, which only AWS can vouch for, and pinned by instance."""
 
-import base64
-import hashlib
 import json
 import logging
 import re
 import tempfile
+import threading
 from collections.abc import Callable, Collection
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 import paramiko
 
+from efalaunch.cluster.connect.console import Pin, read_boot
+from efalaunch.cluster.connect.reboot import missed_network
 from efalaunch.cluster.connect.state import cluster_dir
 from efalaunch.errors import AwsError, EfalaunchError, UsageError
 from efalaunch.model.cluster import Node
@@ -21,41 +22,6 @@ from efalaunch.ssh.known_hosts import KnownHost
 log = logging.getLogger("efalaunch.ssh")
 
 FORMAT_VERSION = 1
-
-_BLOCK = re.compile(r"-----(BEGIN|END) SSH HOST KEY (KEYS|FINGERPRINTS)-----")
-_KEY = re.compile(r"(ssh-ed25519|ssh-rsa|ecdsa-sha2-nistp\d{3}) (AAAA[A-Za-z0-9+/]+={0,2})")
-# cloud-init prints the keys before this line, or never.
-_FINISHED = re.compile(r"Cloud-init v\. \S+ finished at")
-_FINGERPRINT = re.compile(r"(\d{3,5}) (SHA256:[A-Za-z0-9+/]{43}) .{0,300}\((ED25519|ECDSA|RSA)\)")
-
-
-@dataclass(frozen=True)
-class Pin:
-    """One key of a host. A console may show only its fingerprint."""
-
-    type: str
-    fingerprint: str
-    key: str | None = None
-
-
-def parse_console(text: str) -> list[Pin]:
-    """The host keys in cloud-init's last whole blocks. Users' keys, printed elsewhere, stay out."""
-    blocks = {"KEYS": "", "FINGERPRINTS": ""}
-    marks = list(_BLOCK.finditer(text))
-    for first, second in zip(marks, marks[1:], strict=False):  # noqa: RUF007
-        if (first[1], second[1]) == ("BEGIN", "END") and first[2] == second[2]:
-            blocks[first[2]] = text[first.end() : second.start()]
-    pins = {}
-    for bits, fingerprint, kind in _FINGERPRINT.findall(blocks["FINGERPRINTS"]):
-        key_type = f"ecdsa-sha2-nistp{bits}" if kind == "ECDSA" else f"ssh-{kind.lower()}"
-        pins[fingerprint] = Pin(key_type, fingerprint)
-    for key_type, key in _KEY.findall(blocks["KEYS"]):
-        # A kernel message can cut a line short. Such a key then matches no host.
-        if len(key) % 4 == 0:
-            digest = hashlib.sha256(base64.b64decode(key)).digest()
-            fingerprint = "SHA256:" + base64.b64encode(digest).decode().rstrip("=")
-            pins[fingerprint] = Pin(key_type, fingerprint, key)
-    return list(pins.values())
 
 
 def _pin_file(cluster_id: str, node: Node) -> Path:
@@ -103,8 +69,12 @@ class NodeTrust:
         booting: Callable[[], bool],
         listed: KnownHost | None = None,
         on_first_use: Callable[[], None] | None = None,
+        cure: Callable[[str, bool], ConnectError] | None = None,
     ) -> None:
-        """`read_console` takes `latest`. With `on_first_use`, an unknown key is trusted."""
+        """`read_console` takes `latest`. With `on_first_use`, an unknown key is trusted.
+
+        `cure` is `Reboot.cure`, for a boot that found no metadata.
+        """
         self._cluster_id = cluster_id
         self._node = node
         self._read_console = read_console
@@ -112,7 +82,11 @@ class NodeTrust:
         self._listed = listed if listed and listed.key_types() else None
         self._on_first_use = on_first_use
         self._pins = load_pins(cluster_id, node)
-        self._looked = False
+        self._cure = cure
+        self._failure: str | None = None
+        #: Whether the console has no more to tell. Keys precede the line that says how a boot went.
+        self._settled = bool(self._pins)
+        self._lock = threading.Lock()
         #: Whether this machine has logged in to the node in this run.
         self.has_answered = False
 
@@ -120,13 +94,16 @@ class NodeTrust:
         """The kinds of key pinned, after looking at the console if there are none."""
         if self._listed:
             return self._listed.key_types()
-        if not self._pins and not (self._on_first_use and self._looked):
-            self._looked = True
+        with self._lock:
             try:
-                self._fetch()
-            except ConnectError:
-                if not self._on_first_use:
+                if not self._settled:
+                    self._fetch()
+            except ConnectError as error:
+                # Neither keys already seen nor the user's trust make a failed boot worth trying.
+                failed = error.cause in ("rebooting", "keyless", "absent") and self._booting()
+                if failed or not (self._pins or self._on_first_use):
                     raise
+                self._settled = error.cause == "rejected"
         return {pin.type for pin in self._pins}
 
     def _fetch(self) -> None:
@@ -135,29 +112,38 @@ class NodeTrust:
             "Pass --trust-on-first-use to accept the key that it offers, or give --known-hosts."
         )
         try:
-            console = self._read_console(True)
-            pins = parse_console(console)
-            booting = booting and not _FINISHED.search(console)
-            if not pins and not booting:
-                pins = parse_console(self._read_console(False))
+            boot = read_boot(self._read_console(True))
+            booting = booting and not boot.finished
+            if not (boot.pins or boot.failure or booting):
+                boot = read_boot(self._read_console(False))
         except AwsError as error:
             raise ConnectError("pending", error.message) from None
         except EfalaunchError as error:
             raise ConnectError("rejected", f"{error.message} {remedy}") from None
-        if not pins and booting:
+        if boot.pins:
+            self._pins, self._failure = boot.pins, None
+            if not booting:
+                self._settled = True
+                _store_pins(self._cluster_id, self._node, self._pins)
+            return
+        # A reboot may clear the console.
+        self._failure = None if boot.finished else boot.failure or self._failure
+        if self._failure:
+            self._pins = []
+            if self._cure:
+                raise self._cure(self._failure, booting)
+            raise ConnectError("keyless", f"{missed_network(self._node)}.")
+        if booting:
             raise ConnectError(
                 "pending",
                 f"The console of {name} shows no host key yet, so it may not have booted. "
                 "Raise --connect-timeout, or pass --trust-on-first-use if its image prints none.",
             )
-        if not pins:
-            raise ConnectError(
-                "rejected",
-                f"The console of {name} shows no host keys: they are printed only at "
-                f"first boot. {remedy}",
-            )
-        self._pins = pins
-        _store_pins(self._cluster_id, self._node, pins)
+        raise ConnectError(
+            "rejected",
+            f"The console of {name} shows no host keys: they are printed only at "
+            f"first boot. {remedy}",
+        )
 
     def check(self, key: paramiko.PKey) -> None:
         """Refuse any key but a pinned one."""
@@ -175,7 +161,8 @@ class NodeTrust:
         """Pin the whole key, which the nodes need in order to know each other."""
         self.has_answered = True
         pin = Pin(key.get_name(), key.fingerprint, key.get_base64())
-        if pin not in self._pins:
+        settled, self._settled = self._settled, True
+        if pin not in self._pins or not settled:
             if self._on_first_use and not self._pins and not self._listed:
                 self._on_first_use()
             self._pins = [pin, *(old for old in self._pins if old.fingerprint != pin.fingerprint)]

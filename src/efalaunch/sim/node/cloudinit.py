@@ -69,16 +69,15 @@ def run_user_data(node: Node) -> None:
     (folder / "status").write_text("error\n" if failed else "done\n")
 
 
-def console_text(node: Node) -> str:
-    """The end of a first boot's console output."""
+def console_text(node: Node, *, new_keys: bool) -> str:
+    """The end of a boot's console output. Host keys are printed only by the boot that made them."""
     system, host = node.image.system, node.hostname
+    source = "DataSourceEc2Local" if node.provisioned else "DataSourceNone"
     now = time.gmtime()
     stamp = f"{time.strftime('%b', now)} {now.tm_mday:2} {time.strftime('%H:%M:%S', now)}"
     prefix = f"<14>{stamp} {'ec2' if node.image.from_2023 else 'cloud-init'}: "
     kinds = ("ECDSA", "ED25519")
-    lines = [
-        f"[    0.000000] Linux version {system.kernel}",
-        f"ci-info: | {next(iter(node.interfaces))} | True | {node.address} | global |",
+    keys = [
         prefix + "#" * 61,
         prefix + "-----BEGIN SSH HOST KEY FINGERPRINTS-----",
         *(
@@ -90,8 +89,13 @@ def console_text(node: Node) -> str:
         "-----BEGIN SSH HOST KEY KEYS-----",
         *(f"{key.get_name()} {key.get_base64()} root@{host}" for key in node.host_keys),
         "-----END SSH HOST KEY KEYS-----",
+    ]
+    lines = [
+        f"[    0.000000] Linux version {system.kernel}",
+        f"ci-info: | {next(iter(node.interfaces))} | True | {node.address} | global |",
+        *(keys if new_keys else ()),
         f"[   61.204417] cloud-init[1893]: Cloud-init v. 25.2 finished at "
-        f"{time.strftime('%a, %d %b %Y %H:%M:%S +0000', now)}. Datasource DataSourceEc2Local."
+        f"{time.strftime('%a, %d %b %Y %H:%M:%S +0000', now)}. Datasource {source}."
         "  Up 61.19 seconds",
         "",
         f"{system.pretty_name} {host} ttyS0",

@@ -142,11 +142,15 @@ class NodeHost:
         with node.power_lock:
             if not node.powered or node.boots != boot:
                 return
-            first = not node.booted_at
+            new_disk = not node.booted_at
+            first = not node.provisioned and not (new_disk and node.has("no-datasource"))
             node.booted_at = time.time()
             try:
-                if first:
+                if new_disk:
                     disk.install(node, self._shelf, self._calls.folder)
+                if first:
+                    node.provisioned = True
+                    node.renew_host_keys()
                     cloudinit.install_login_key(node)
                 start_kernel(node, self._shelf.store)
                 node.counters, node.gpus = Counters(node), Gpus(node)
@@ -165,8 +169,8 @@ class NodeHost:
             user_data.start()
             user_data.join(_USER_DATA_SECONDS)
             mishaps.booted(node)
-            node.console = cloudinit.console_text(node)
         if node.boots == boot:
+            node.console += cloudinit.console_text(node, new_keys=first or not node.provisioned)
             if not first:
                 node.systemd.start_enabled()
             node.settled.set()

@@ -55,6 +55,8 @@ class Node:
         self.booted_at = 0.0
         self.boots = 0
         self.console = ""
+        #: Whether a boot has found the metadata service, and so installed the key and user data.
+        self.provisioned = False
         #: Held while the power changes.
         self.power_lock = threading.RLock()
         #: Held while a job changes the node's files.
@@ -164,6 +166,10 @@ class Node:
         if not self.hardware.nvswitch:
             return "inactive"
         return "failed" if self.has("fabric-manager") else "active"
+
+    def renew_host_keys(self) -> None:
+        """As cloud-init does when it takes the machine for a new instance."""
+        vars(self).pop("host_keys", None)
 
     @cached_property
     def host_keys(self) -> tuple[paramiko.PKey, ...]:
