@@ -36,6 +36,10 @@ class UsageError(EfalaunchError):
     """Bad usage, input or set-up, a preflight refusal included."""
 
 
+class CredentialsError(UsageError):
+    """AWS no longer takes the credentials, or never did."""
+
+
 class AwsError(EfalaunchError):
     """AWS could not deliver: capacity, quota at launch, an outage."""
 

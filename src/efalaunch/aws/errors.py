@@ -1,12 +1,13 @@
 """botocore's errors, grouped by meaning and turned into ours."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
 
-from efalaunch.errors import AwsError, CapacityError, EfalaunchError, UsageError
+from efalaunch.errors import AwsError, CapacityError, CredentialsError, EfalaunchError, UsageError
 from efalaunch.util.text import printable
 
 DENIED = frozenset(
@@ -71,7 +72,33 @@ _NO_REPLY = (
     boto.IncompleteReadError,
     ResponseParserError,
 )
-_SIGN_IN = "Sign in again (aws sso login, or aws configure), or choose another --profile."
+_NOT_LOADED = (
+    boto.CredentialRetrievalError,
+    boto.LoginError,
+    boto.SSOError,
+    boto.TokenRetrievalError,
+)
+#: What the first release's operator policy allows. A stack that has not been deployed again since
+#: then denies every other call.
+_FIRST_POLICY = frozenset(
+    """
+    AllocateAddress AssociateAddress AuthorizeSecurityGroupIngress CreateSecurityGroup CreateTags
+    DeleteKeyPair DeleteNetworkInterface DeleteSecurityGroup DeleteTags DeleteVolume
+    DescribeAddresses DescribeAvailabilityZones DescribeCapacityReservations DescribeImages
+    DescribeInstanceConnectEndpoints DescribeInstanceTopology DescribeInstanceTypeOfferings
+    DescribeInstanceTypes DescribeInstances DescribeKeyPairs DescribeNetworkInterfaces
+    DescribePlacementGroups DescribeRouteTables DescribeSecurityGroups DescribeSpotPriceHistory
+    DescribeStackEvents DescribeStacks DescribeSubnets DescribeVolumes DescribeVpcEndpoints
+    DescribeVpcs DisassociateAddress GetAWSDefaultServiceQuota GetConsoleOutput GetParameters
+    GetProducts GetServiceQuota ImportKeyPair ModifyInstanceAttribute ReleaseAddress ResumeSession
+    RevokeSecurityGroupEgress RunInstances StartSession TerminateInstances TerminateSession
+    """.split()  # noqa: SIM905
+)
+#: No operator policy allows the calls that change the stack itself.
+_STACK_CALL = re.compile("Stack|ChangeSet|Template")
+#: botocore raises a bare RuntimeError with these words for credentials that it cannot renew.
+_STILL_EXPIRED = "refreshed credentials are still expired"
+_SIGN_IN = "Sign in again (aws login, aws sso login or aws configure), or choose another --profile."
 
 
 def _origin(error: BaseException) -> BaseException:
@@ -92,7 +119,7 @@ def error_code(error: BaseException) -> str:
 def error_message(error: BaseException) -> str:
     """AWS's words for an error, on one line."""
     origin = _origin(error)
-    text = str(origin)
+    text = "the AWS credentials have expired" if _STILL_EXPIRED in str(origin) else str(origin)
     if isinstance(origin, boto.ClientError):
         text = origin.response.get("Error", {}).get("Message") or error_code(origin)
     # The encoded part is a kilobyte that only sts:DecodeAuthorizationMessage can read.
@@ -130,21 +157,37 @@ def translated(activity: str) -> Iterator[None]:
         raise _from_answer(error, activity) from error
     except (boto.BotoCoreError, ResponseParserError) as error:
         raise _from_silence(error, activity) from error
+    except RuntimeError as error:
+        if _STILL_EXPIRED not in str(error):
+            raise
+        raise CredentialsError(
+            f"The AWS credentials had expired before {activity}.", _SIGN_IN
+        ) from error
+
+
+def remedy_for_denial(operation: str) -> str:
+    """What to do when IAM denies this call, such as RunInstances."""
+    if _STACK_CALL.search(operation) and operation not in _FIRST_POLICY:
+        return "Changing the stack takes an administrator's credentials; give --profile."
+    if operation in _FIRST_POLICY:
+        return "Ask for the operator policy that the efalaunch stack makes."
+    return (
+        "The operator policy of an older stack lacks this action. "
+        "Have an administrator run `efalaunch infra deploy`, which updates it."
+    )
 
 
 def _from_answer(error: boto.ClientError, activity: str) -> EfalaunchError:
     code = error_code(error)
     said = f"while {activity}: {error_message(error)} ({code})."
     if code in BAD_CREDENTIALS:
-        return UsageError(
+        return CredentialsError(
             f"AWS rejected the credentials {said}",
             f"{_SIGN_IN} Check too that the region is enabled for the account.",
         )
     if code in DENIED:
-        return UsageError(
-            f"AWS denied {error.operation_name} {said}",
-            "Ask for the operator policy that the efalaunch stack makes.",
-        )
+        operation = error.operation_name
+        return UsageError(f"AWS denied {operation} {said}", remedy_for_denial(operation))
     if code in NO_CAPACITY:
         return CapacityError(f"AWS had no capacity {said}", "Try again later.")
     if code in OVER_QUOTA:
@@ -166,8 +209,8 @@ def _from_silence(error: Exception, activity: str) -> EfalaunchError:
         )
     if isinstance(error, boto.ProfileNotFound | boto.ConfigParseError | boto.InvalidConfigError):
         return UsageError(f"{said}.", "Check --profile, AWS_PROFILE and ~/.aws/config.")
-    if isinstance(error, boto.SSOError | boto.TokenRetrievalError | boto.CredentialRetrievalError):
-        return UsageError(f"The AWS credentials could not be loaded: {said}.", _SIGN_IN)
+    if isinstance(error, _NOT_LOADED):
+        return CredentialsError(f"The AWS credentials could not be loaded: {said}.", _SIGN_IN)
     if outcome_unknown(error):
         return AwsError(
             f"AWS gave no usable answer while {activity}: {said}.",

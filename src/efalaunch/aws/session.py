@@ -5,6 +5,7 @@ import os
 import re
 import threading
 from collections import defaultdict
+from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, cast
 
@@ -16,7 +17,7 @@ from botocore.utils import parse_timestamp
 from efalaunch.aws.clock import Clock
 from efalaunch.aws.created import Made
 from efalaunch.aws.errors import translated
-from efalaunch.errors import UsageError
+from efalaunch.errors import CredentialsError, EfalaunchError, UsageError
 from efalaunch.model.endpoints import stand_in
 from efalaunch.model.options import AwsOptions, require
 from efalaunch.model.version import __version__
@@ -64,6 +65,22 @@ def owner_of(arn: str) -> str:
     return f"role/{rest}" if lasting or not _GENERATED.search(session) else f"role/{role}"
 
 
+def _expiry_in(variable: str) -> datetime | None:
+    text = os.environ.get(variable, "")
+    if not text:
+        return None
+    try:
+        moment = parse_timestamp(text)
+    except (ValueError, RuntimeError):
+        moment = None
+    if moment is None or moment.tzinfo is None:
+        raise UsageError(
+            f"{variable} is not a time with a zone: {text[:40]!r}.",
+            "Write it like 2030-01-31T18:00:00Z, or unset it.",
+        )
+    return moment
+
+
 def _log_call(model: Any, **_: object) -> None:
     # Arguments stay out: user data may hold secrets.
     log.debug("%s:%s", model.service_model.service_name, model.name)
@@ -101,6 +118,8 @@ class Aws:
             "The owner's name cannot go in a tag.",
             "Give --owner up to 256 printable characters.",
         )
+        if os.environ.get("AWS_ACCESS_KEY_ID") and not options.profile:
+            _expiry_in("AWS_CREDENTIAL_EXPIRATION")
         self.session.events.register("before-call", _log_call)
         self._lock = threading.Lock()
         #: By cluster id.
@@ -162,6 +181,24 @@ class Aws:
         with translated("asking who you are"):
             answer = self.sts.get_caller_identity()
         return answer["Account"], answer["Arn"]
+
+    @property
+    def credentials_expire_at(self) -> datetime | None:
+        """When credentials that cannot be renewed end. None if they renew, or do not say."""
+        with translated("loading the credentials"):
+            credentials = self.session.get_credentials()
+        if credentials is None or credentials.method != "env":
+            return None
+        return _expiry_in("AWS_CREDENTIAL_EXPIRATION")
+
+    def credentials_failure(self) -> CredentialsError | None:
+        """Ask AWS whether it still takes the credentials, and return its refusal."""
+        try:
+            with translated("checking them"):
+                self.client("sts", _BRIEF).get_caller_identity()
+        except EfalaunchError as error:
+            return error if isinstance(error, CredentialsError) else None
+        return None
 
     @property
     def account(self) -> str:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from efalaunch.cli.output import ClusterName, Output, Yes, confirm, on_terminal, table
+from efalaunch.cli.output import ClusterName, Output, Yes, table
+from efalaunch.cli.prompts import confirm, on_terminal
 from efalaunch.model.cluster import Cluster
 from efalaunch.model.options import AwsOptions, require
 from efalaunch.util.durations import format_duration

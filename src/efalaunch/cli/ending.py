@@ -3,7 +3,6 @@
 import errno
 import json as json_module
 import os
-import re
 import signal
 import sys
 from collections.abc import Callable
@@ -12,8 +11,8 @@ from types import FrameType
 
 import typer
 
+from efalaunch.cli.streams import abandon_stdout, say
 from efalaunch.errors import EfalaunchError, ExitCode
-from efalaunch.util.text import printable
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -27,40 +26,28 @@ def guarded(call: Callable[[], int | None], *, json: bool, account_flags: str = 
         return code
     except EfalaunchError as error:
         report_error(error, json=json)
-        advice = " ".join([error.remedy, *(finding.remedy for finding in error.findings)])
-        # In another region `down` finds nothing and exits 0, which would read as all clear.
-        if account_flags and re.search(r"`efalaunch (down|ls)\b(?![^`]*--)", advice):
+        # This remedy suggests `down`, which in another region finds nothing and exits 0.
+        if account_flags and any(finding.id == "name-in-use" for finding in error.findings):
             say(f"Add {account_flags} to that command.")
         return error.exit_code
     except KeyboardInterrupt as interrupt:
         say(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())]))
         return ExitCode.INTERRUPTED
     except BrokenPipeError:
-        # The reader left, as `head` does.
-        _abandon_stdout()
+        # The reader of a remote command's output left, as `head` does.
+        abandon_stdout()
         return 128 + signal.SIGPIPE
     except (typer.Exit, typer.TyperException):
         raise
     except Exception as error:
         if isinstance(error, OSError) and error.errno in _NO_ROOM:
-            _abandon_stdout()
+            abandon_stdout()
             say(f"Error: cannot write {error.filename or 'the output'}: {error.strerror}.")
             say("Free some space. `efalaunch ls` shows whether anything is still billing.")
+            _say_notes(error)
             return ExitCode.INCONCLUSIVE
-        _report_bug(error)
+        report_bug(error)
         return ExitCode.BUG
-
-
-def _abandon_stdout() -> None:
-    """Keep the interpreter's last flush from complaining."""
-    with suppress(OSError, ValueError):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def say(text: str) -> None:
-    """A line on standard error. A closed terminal must not stop a clean-up, so this never fails."""
-    with suppress(OSError, ValueError):
-        print(printable(text), file=sys.stderr, flush=True)
 
 
 def report_error(error: EfalaunchError, *, json: bool) -> None:
@@ -70,15 +57,23 @@ def report_error(error: EfalaunchError, *, json: bool) -> None:
         say(f"  {finding.severity}: {finding.summary} {finding.remedy} [{finding.id}]")
         for line in finding.evidence[:6]:
             say(f"      {line}")
-    for line in filter(None, [error.remedy, *getattr(error, "__notes__", ())]):
-        say(line)
+    if error.remedy:
+        say(error.remedy)
+    _say_notes(error)
     if json:
         findings = [finding.to_json() for finding in error.findings]
         document = {"error": error.message, "remedy": error.remedy, "findings": findings}
+        document["notes"] = getattr(error, "__notes__", [])
         try:
             print(json_module.dumps(document, indent=2), flush=True)
         except OSError:
-            _abandon_stdout()
+            abandon_stdout()
+
+
+def _say_notes(error: BaseException) -> None:
+    """The notes say what still runs."""
+    for line in getattr(error, "__notes__", ()):
+        say(line)
 
 
 def _interrupt_once() -> None:
@@ -104,15 +99,15 @@ def _interrupt_once() -> None:
         signal.signal(number, first)
 
 
-def _report_bug(error: Exception) -> None:
+def report_bug(error: Exception) -> None:
+    """Say that efalaunch failed, and save the traceback."""
     import tempfile
     import traceback
 
     from efalaunch.util.secrets import redact
 
     say(redact(f"Error: efalaunch itself failed: {type(error).__name__}: {error}"))
-    for line in getattr(error, "__notes__", ()):
-        say(line)
+    _say_notes(error)
     with suppress(OSError):
         with tempfile.NamedTemporaryFile("w", prefix="efalaunch-bug-", delete=False) as file:
             file.write(redact("".join(traceback.format_exception(error))))

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from efalaunch.cli.output import Output, Yes, confirm, table
+from efalaunch.cli.output import Output, Yes, table
+from efalaunch.cli.prompts import confirm
 from efalaunch.model import stacks as names
 from efalaunch.model.options import AwsOptions
 

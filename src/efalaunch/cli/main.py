@@ -1,7 +1,5 @@
 """The `efalaunch` command."""
 
-import io
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +7,7 @@ import typer
 
 from efalaunch.cli import catalog, clusters, diagnose, infra, remote, runs
 from efalaunch.cli.declare import Command, declare
+from efalaunch.cli.streams import protect_streams
 from efalaunch.model.version import __version__
 
 COMMANDS: dict[str, Command] = {
@@ -85,7 +84,5 @@ def build_app() -> typer.Typer:
 
 def main() -> None:
     """Run the command line."""
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
+    protect_streams()
     build_app()(prog_name="efalaunch")

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from efalaunch.cli.progress import Status, open_progress, show_calls
+from efalaunch.cli.streams import console
 from efalaunch.errors import UsageError
 from efalaunch.model.findings import Finding
 from efalaunch.model.options import option
 from efalaunch.util.text import printable
 
 if TYPE_CHECKING:
-    from rich.console import Console, RenderableType
-
-    from efalaunch.cli.progress import Status
+    from rich.console import RenderableType
 
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 ClusterName = Annotated[
@@ -42,8 +42,6 @@ class Output:
         if self.query is not None:
             _search(self.query, None)
         if self.verbose:
-            from efalaunch.cli.progress import show_calls
-
             show_calls()
 
     @property
@@ -62,36 +60,9 @@ class Output:
             console().print(shown, crop=False)
         sys.stdout.flush()
 
-    def progress(self) -> AbstractContextManager["Status"]:
+    def progress(self) -> AbstractContextManager[Status]:
         """Live on a terminal and plain lines elsewhere. Leave the block before you ask or emit."""
-        from efalaunch.cli.progress import open_progress
-
         return open_progress(plain=self.verbose)
-
-
-def console(*, stderr: bool = False) -> "Console":
-    """A console that takes text as text, never as markup."""
-    from rich.console import Console
-
-    stream = sys.stderr if stderr else sys.stdout
-    width = None if stream.isatty() else 120
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
-
-
-def on_terminal() -> bool:
-    """Whether there is someone to ask."""
-    return sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
-
-
-def confirm(question: str, yes: bool) -> None:
-    """Ask, on a terminal only, and refuse to go on without a yes."""
-    if yes or not on_terminal():
-        return
-    print(f"{printable(question)} [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise UsageError(
-            "Not confirmed, so nothing was changed.", "Pass --yes to skip the question."
-        )
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

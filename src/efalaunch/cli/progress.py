@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from efalaunch.cli.ending import say
+from efalaunch.cli.streams import console, say
 from efalaunch.model.progress import Progress
 from efalaunch.util.durations import format_duration
 from efalaunch.util.text import printable
@@ -27,10 +27,12 @@ class Status(Progress):
     def __init__(self, *, announce: bool) -> None:
         self._announce = announce
         self._lock = threading.RLock()
-        self._started = self._phase_started = time.monotonic()
+        self._started = time.monotonic()
         self._name = ""
         self._total: int | None = None
         self._done = 0
+        #: The count in the line last printed for this phase.
+        self._printed: int | None = None
         self._billing: tuple[float, datetime] | None = None
         self.display: Live | None = None
 
@@ -48,26 +50,34 @@ class Status(Progress):
         with self._lock:
             self.finish()
             self._name, self._total, self._done = name, total, 0
-            self._phase_started = time.monotonic()
+            self._printed = None
             if self._announce:
-                say(self.line())
+                self._print_phase()
 
     def finish(self) -> None:
-        """Leave the phase's last state on the screen, unless its first line said it all."""
+        """Leave the phase's last state on the screen, unless it is there already."""
         with self._lock:
-            if self._name and (self._total or not self._announce):
-                say(self.line())
+            self._print_phase()
             self._name = ""
+
+    def _print_phase(self) -> None:
+        count = min(self._done, self._total or 0)
+        if self._name and count != self._printed:
+            self._printed = count
+            say(self.line())
 
     def advance(self, steps: int = 1) -> None:
         with self._lock:
             self._done += steps
 
     def note(self, text: str) -> None:
-        say(text)
+        # What the phase has done so far came before the note.
+        with self._lock:
+            self._print_phase()
+            say(text)
 
     def warn(self, text: str) -> None:
-        say(f"Warning: {text}")
+        self.note(f"Warning: {text}")
 
     def billing(self, hourly_usd: float | None, since: datetime) -> None:
         self._billing = None if hourly_usd is None else (hourly_usd, since)
@@ -89,8 +99,6 @@ class Status(Progress):
 @contextmanager
 def open_progress(*, plain: bool) -> Iterator[Status]:
     """The kind of progress that suits standard error."""
-    from efalaunch.cli.output import console
-
     live = not plain and sys.stderr.isatty() and not console(stderr=True).is_dumb_terminal
     status = Status(announce=not live)
     with _live(status) if live else _heartbeat(status):
@@ -106,12 +114,10 @@ def _live(status: Status) -> Iterator[None]:
     from rich.spinner import Spinner
     from rich.text import Text
 
-    from efalaunch.cli.output import console
-
     spinner = Spinner("dots", style="cyan")
 
     def frame() -> Spinner:
-        spinner.update(text=Text(status.line() or " "))
+        spinner.update(text=Text(status.line() or " ", no_wrap=True))
         return spinner
 
     status.display = Live(

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TextIO
 
 import typer
 
-from efalaunch.cli.ending import say
-from efalaunch.cli.output import ClusterName, Output, Yes, confirm
+from efalaunch.cli.output import ClusterName, Output, Yes
+from efalaunch.cli.prompts import confirm
+from efalaunch.cli.streams import ending_with_the_reader, say
 from efalaunch.errors import AwsError, ExitCode, UsageError
 from efalaunch.model.cluster import Cluster
 from efalaunch.model.options import AccessOptions, AwsOptions, option, require
@@ -278,7 +279,8 @@ def _run_labelled(
             err.feed(f"{outcome.detail or f'exit code {outcome.exit_code}'}\n".encode())
         return Outcome(outcome.exit_code)
 
-    return fan_out(run, names)
+    with ending_with_the_reader():
+        return fan_out(run, names)
 
 
 def _result(name: str, outcome: Outcome) -> dict[str, Any]:

@@ -1,18 +1,20 @@
 """`accept`, `up`, `verify` and `report`: the commands that end in a verdict."""
 
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import efalaunch
-from efalaunch.cli.output import ClusterName, Output, Yes, confirm, console, findings_text
+from efalaunch.cli.output import ClusterName, Output, Yes, findings_text
+from efalaunch.cli.prompts import ask_before_removing, confirm, on_terminal
+from efalaunch.cli.results import show_launch, show_result
 from efalaunch.errors import ExitCode
 from efalaunch.model.options import (
     AccessOptions,
     AwsOptions,
     JudgeOptions,
+    KeepOptions,
     LaunchOptions,
     TargetOptions,
     VerifyOptions,
@@ -23,8 +25,9 @@ from efalaunch.util.text import plural, printable
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+    from efalaunch.api.keeping import Decision, Question
     from efalaunch.api.launching import Approval
-    from efalaunch.api.results import Preview, Result
+    from efalaunch.api.results import Preview
     from efalaunch.cli.progress import Status
 
 DryRun = Annotated[
@@ -37,11 +40,9 @@ def accept(
     tests: VerifyOptions,
     access: AccessOptions,
     aws: AwsOptions,
+    keeping: KeepOptions,
     output: Output,
     replace: Annotated[int, typer.Option(metavar="N", help="Replace up to N bad nodes.")] = 0,
-    keep: Annotated[
-        bool, typer.Option("--keep/--no-keep", help="Keep a cluster that passed.")
-    ] = False,
     dry_run: DryRun = False,
     yes: Yes = False,
 ) -> int:
@@ -59,23 +60,30 @@ def accept(
                     tests,
                     accepting=True,
                     replace=replace,
+                    **vars(keeping),
                     access=access,
                     aws=aws,
                     progress=progress,
                 ),
             )
         approve = _asking(progress, yes)
+
+        def ask(question: "Question") -> "Decision":
+            with progress.paused():
+                return ask_before_removing(question)
+
         result = efalaunch.accept(
             launch,
             tests,
             replace=replace,
-            keep=keep,
+            **vars(keeping),
             access=access,
             aws=aws,
             progress=progress,
             approve=approve,
+            ask=ask if on_terminal() and not yes else None,
         )
-    return _show(output, result)
+    return show_launch(output, result, aws)
 
 
 def up(
@@ -107,7 +115,7 @@ def up(
         result = efalaunch.up(
             launch, tests, verify=verify, access=access, aws=aws, progress=progress, approve=approve
         )
-    return _show(output, result, aws)
+    return show_launch(output, result, aws)
 
 
 def verify(
@@ -127,7 +135,7 @@ def verify(
         result = efalaunch.verify(
             name, tests, target=target, access=access, aws=aws, progress=progress
         )
-    return _show(output, result)
+    return show_result(output, result)
 
 
 def report(
@@ -147,7 +155,7 @@ def report(
     Example: efalaunch report runs/today --baseline runs/last-week
     """
     result = efalaunch.rejudge(run_dir, judging, baseline=baseline, support_bundle=support_bundle)
-    code = _show(output, result)
+    code = show_result(output, result)
     if result.support_bundle and not output.wants_json:
         print(printable("Bundle: {}\nTicket: {}".format(*result.support_bundle)))
     return code
@@ -195,28 +203,3 @@ def _preview_text(preview: "Preview") -> "RenderableType":
     outcome = f"refused, for {plural(errors, 'problem')}" if errors else "passed"
     lines.append(f"Preflight:  {outcome}")
     return Group(Text(printable("\n".join(lines))), findings_text(preview.preflight))
-
-
-def _show(output: Output, result: "Result", aws: AwsOptions | None = None) -> int:
-    from efalaunch.api.running import account_flags
-    from efalaunch.report.terminal import ending
-
-    if output.wants_json:
-        output.emit(result.to_json(), str)
-    elif result.record:
-        screen = console()
-        # The ending has room for three commands, and a Slurm run has one for each bad node.
-        if len(result.record.next_steps) > 3:
-            print(printable("\n".join(result.record.next_steps)), end="\n\n")
-        screen.print(ending(result.record, result.folder, screen.width), soft_wrap=True)
-    elif cluster := result.cluster:
-        if result.problems:
-            console().print(findings_text(result.problems), soft_wrap=True)
-        price = "" if cluster.hourly_usd is None else f" at ${cluster.hourly_usd:,.2f} an hour"
-        on = shlex.join([cluster.name, *account_flags(aws or AwsOptions())])
-        print(
-            f"Cluster {cluster.name} is running and billing{price}, with "
-            f"{plural(len(cluster.nodes), 'node')}. It has not been verified.\n"
-            f"Next:   efalaunch verify {on}\n  or:   efalaunch down {on}"
-        )
-    return result.exit_code

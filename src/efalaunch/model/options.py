@@ -2,12 +2,14 @@
 
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
 from efalaunch.errors import UsageError
+from efalaunch.model.conversion import convert, convert_duration, key_value_pairs
 from efalaunch.util.durations import parse_duration
 
 MAX_NODES = 1000
@@ -21,7 +23,7 @@ NicLayout = Literal["auto", "efa", "efa-only"]
 def option(
     help: str, metavar: str | None = None, parse: Callable[[str], Any] | None = None
 ) -> dict[str, Any]:
-    """A field's metadata. `parse` turns what people type into the field's value."""
+    """A field's metadata. `parse` marks a duration, and turns what people type into seconds."""
     return {"help": help, "metavar": metavar, "parse": parse}
 
 
@@ -31,8 +33,34 @@ def require(condition: object, message: str, remedy: str) -> None:
         raise UsageError(message, remedy)
 
 
+def parse_seconds(text: str) -> float:
+    """A duration, or a bare number of seconds."""
+    try:
+        return float(text)
+    except ValueError:
+        return parse_duration(text)
+
+
 @dataclass(frozen=True, kw_only=True)
-class AwsOptions:
+class Options:
+    """A group of settings. Each is converted to its declared type, and None means its default."""
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            name, value = setting.name, getattr(self, setting.name)
+            if value is None and setting.default is not MISSING:
+                value = setting.default
+            elif parse := setting.metadata.get("parse"):
+                value = convert_duration(name, value, parse)
+            elif isinstance(value, Mapping) and setting.metadata.get("metavar") == "KEY=VALUE":
+                value = tuple(key_value_pairs(name, value))
+            else:
+                value = convert(name, value, setting.type)
+            object.__setattr__(self, name, value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AwsOptions(Options):
     """Which account and region, and whose clusters."""
 
     region: str | None = field(
@@ -46,9 +74,17 @@ class AwsOptions:
         metadata=option("Whose clusters these are. Default: the caller's identity.", "NAME"),
     )
 
+    def command(self, *words: str) -> str:
+        """An efalaunch command line that acts in this account and region.
+
+        Elsewhere `down` would find nothing and exit 0, which reads as all clear.
+        """
+        flags = [word for key, value in vars(self).items() if value for word in (f"--{key}", value)]
+        return shlex.join(["efalaunch", *words, *flags])
+
 
 @dataclass(frozen=True, kw_only=True)
-class AccessOptions:
+class AccessOptions(Options):
     """How to reach the nodes."""
 
     connect: Route | None = field(
@@ -84,6 +120,7 @@ class AccessOptions:
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(
             self.ssh_port is None or 0 < self.ssh_port < 65536,
             f"--ssh-port {self.ssh_port} is not a port.",
@@ -92,7 +129,7 @@ class AccessOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LaunchOptions:
+class LaunchOptions(Options):
     """What to launch, and where."""
 
     type: str = field(metadata=option("Instance type; `efalaunch types` lists them.", "TYPE"))
@@ -158,6 +195,7 @@ class LaunchOptions:
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(
             1 <= self.count <= MAX_NODES,
             f"--count {self.count} is out of range.",
@@ -171,7 +209,37 @@ class LaunchOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class JudgeOptions:
+class KeepOptions(Options):
+    """What `accept` does with the cluster once it has a verdict."""
+
+    keep: bool = field(default=False, metadata=option("Keep a cluster that passed."))
+    hold: float | None = field(
+        default=None,
+        metadata=option(
+            "Leave a cluster that did not pass running for this long.", "DURATION", parse_duration
+        ),
+    )
+    min_good: int | None = field(
+        default=None,
+        metadata=option("With --keep: remove bad nodes, and keep the rest if N or more pass.", "N"),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.hold != 0, "--hold 0 would hold nothing.", "Give a duration, such as 2h.")
+        require(self.keep or self.min_good is None, "--min-good needs --keep.", "Add --keep.")
+
+    def check_count(self, count: int) -> None:
+        """Refuse a `min_good` that a cluster of this size cannot meet."""
+        require(
+            self.min_good is None or 1 <= self.min_good <= count,
+            f"--min-good {self.min_good} is out of range.",
+            f"Give 1 to {count}, which is --count.",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class JudgeOptions(Options):
     """How strictly to judge the evidence."""
 
     thresholds: Path | None = field(
@@ -192,7 +260,11 @@ class VerifyOptions(JudgeOptions):
     )
     test_timeout: float | None = field(
         default=None,
-        metadata=option("End any one test after this long. Default: by its size.", "SECONDS"),
+        metadata=option(
+            "End any one test after this long: 5m, or 300. Default: by its size.",
+            "DURATION",
+            parse_seconds,
+        ),
     )
     out: Path | None = field(
         default=None,
@@ -215,11 +287,15 @@ class VerifyOptions(JudgeOptions):
         default=(), metadata=option("Set this in every rank; repeatable.", "KEY=VALUE")
     )
     force: bool = field(default=False, metadata=option("Load the GPUs even if they are in use."))
+    baseline: Path | None = field(
+        default=None, metadata=option("Compare with this run; a regression fails.", "DIR")
+    )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(
             self.test_timeout is None or 1 <= self.test_timeout <= MAX_TEST_TIMEOUT,
-            f"--test-timeout {self.test_timeout} is out of range.",
+            f"--test-timeout {self.test_timeout or 0:g} is out of range.",
             f"Give 1 to {MAX_TEST_TIMEOUT} seconds.",
         )
         for setting in self.env:
@@ -236,7 +312,7 @@ class VerifyOptions(JudgeOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TargetOptions:
+class TargetOptions(Options):
     """Someone else's cluster."""
 
     hosts: Path | None = field(
@@ -255,4 +331,5 @@ class TargetOptions:
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(self.slurm or not self.partition, "--partition needs --slurm.", "Add --slurm.")

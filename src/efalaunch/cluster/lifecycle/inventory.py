@@ -69,6 +69,7 @@ def _nodes(instances: Sequence[Instance]) -> Iterable[Node]:
             public_address=instance.public_address,
             primary_interface_id=instance.primary_interface_id,
             launched_at=instance.launched_at,
+            confirmed_deadline=_moment(instance.tags.get(tags.DEADLINE_CONFIRMED)),
         )
 
 

@@ -1,7 +1,7 @@
 """Removing a cluster, found again by its tags. Safe to repeat, from any machine."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,6 +69,18 @@ class Removal:
     removed: tuple[Resource, ...] = ()
     left: tuple[Leftover, ...] = ()
 
+    @property
+    def nodes_remain(self) -> bool:
+        """Whether some node may still be running."""
+        return any(item.kind == "instance" for item in self.left)
+
+    def describe_left(self) -> str:
+        """What is left, with each reason given once."""
+        by_reason: dict[str, list[str]] = {}
+        for item in self.left:
+            by_reason.setdefault(item.reason, []).append(f"{item.kind} {item.id}")
+        return "; ".join(f"{name_list(items)}: {reason}" for reason, items in by_reason.items())
+
     def to_json(self) -> dict[str, Any]:
         """The published form."""
         return {
@@ -78,20 +90,27 @@ class Removal:
 
 
 def tear_down(
-    aws: Aws, progress: Progress, cluster_id: str | Sequence[str], *, hurry: bool = False
+    aws: Aws,
+    progress: Progress,
+    cluster_id: str | Sequence[str],
+    *,
+    hurry: bool = False,
+    once_terminated: Callable[[], object] = lambda: None,
 ) -> Removal:
     """Remove one cluster or several: all instances first, since they are what costs.
 
     AWS's refusals are reported in the result, never raised. An interrupt shortens the waiting, and
     is raised when the work is done. Pass `hurry` when there has been one already.
+    `once_terminated` runs before the long wait, if EC2 has agreed to end every node.
     """
     jobs = [
         _Teardown(aws, id_) for id_ in ([cluster_id] if isinstance(cluster_id, str) else cluster_id)
     ]
     try:
-        return _carry_out(jobs, progress, HURRIED_SECONDS if hurry else PATIENCE_SECONDS)
+        patience = HURRIED_SECONDS if hurry else PATIENCE_SECONDS
+        return _carry_out(jobs, progress, patience, once_terminated)
     except KeyboardInterrupt:
-        warn_of_leftovers(_carry_out(jobs, progress, HURRIED_SECONDS), progress)
+        warn_of_leftovers(_carry_out(jobs, progress, HURRIED_SECONDS, once_terminated), progress)
         raise
 
 
@@ -107,15 +126,22 @@ def warn_of_leftovers(removal: Removal, progress: Progress) -> None:
     """For callers that are about to raise, and so cannot return the removal."""
     if removal.left:
         progress.warn(
-            f"Could not remove {name_list(map(str, removal.left))}. "
-            "`efalaunch ls` shows what is left, and `efalaunch down` removes it."
+            f"Could not remove {removal.describe_left()}. "
+            "In the same region, `efalaunch ls` shows what is left and `efalaunch down` removes it."
         )
 
 
-def _carry_out(jobs: Sequence["_Teardown"], progress: Progress, patience: float) -> Removal:
+def _carry_out(
+    jobs: Sequence["_Teardown"],
+    progress: Progress,
+    patience: float,
+    once_terminated: Callable[[], object],
+) -> Removal:
     # Nothing is printed first: after a hang-up or a broken pipe, printing may fail.
     for job in jobs:
         job.end_instances()
+    if not any(job.nodes_remain for job in jobs):
+        once_terminated()
     for job in jobs:
         job.remove_unattached()
     progress.phase("Teardown")
@@ -242,9 +268,9 @@ class _Teardown:
                 return False
             if code.endswith("NotFound") or self._unlisted(resource):
                 # What we made a moment ago is not gone: EC2 has yet to learn of it.
-                return (
-                    resource.id not in self.made.ids or self.aws.clock.monotonic() > self.lag_ends
-                )
+                if self.aws.clock.monotonic() > self.lag_ends:
+                    self.made.ids.pop(resource.id, None)
+                return resource.id not in self.made.ids
             self._leave(
                 resource.kind, resource.id, f"{error_message(error)} ({code or 'no reply'})"
             )
