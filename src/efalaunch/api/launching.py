@@ -150,7 +150,6 @@ def _order(
         f"--replace {replacements} is out of range.",
         f"Give 0 to {MAX_NODES}.",
     )
-    keeping.check_count(launch.count)
     default: Level = "quick" if replacements is None else "standard"
     evidence = running.new_evidence(tests, default)
     ttl = None if replacements is None else longest_seconds(evidence.level, tests, replacements)
@@ -164,9 +163,10 @@ def _order(
         advice.append(conda.DEPRECATED)
     aws = Aws(with_variables(aws_options or AwsOptions()))
     plan = plan_launch(aws, launch, access, progress, default_ttl=ttl)
+    keeping.check_count(plan.count)
     evidence.hardware = plan.hardware
     seconds = modelled_seconds(
-        evidence.level, plan.hardware, launch.count, tests, pytorch=plan.image.has_pytorch
+        evidence.level, plan.hardware, plan.count, tests, pytorch=plan.image.has_pytorch
     )
     advice += keep_warnings(keeping, plan)
     advice += credential_warnings(aws, plan, seconds if verify else 0, replacements or 0)

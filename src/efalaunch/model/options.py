@@ -132,8 +132,16 @@ class AccessOptions(Options):
 class LaunchOptions(Options):
     """What to launch, and where."""
 
-    type: str = field(metadata=option("Instance type; `efalaunch types` lists them.", "TYPE"))
-    count: int = field(metadata=option("Number of nodes.", "N"))
+    type: str | None = field(
+        default=None,
+        metadata=option(
+            "Instance type; `efalaunch types` lists them. Default: the reservation's.", "TYPE"
+        ),
+    )
+    count: int | None = field(
+        default=None,
+        metadata=option("Number of nodes. Default: all that the reservation has free.", "N"),
+    )
     name: str | None = field(
         default=None, metadata=option("Cluster name. Default: a new one.", "NAME")
     )
@@ -197,7 +205,12 @@ class LaunchOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(
-            1 <= self.count <= MAX_NODES,
+            self.capacity_reservation is not None or None not in (self.type, self.count),
+            "Nothing says what to launch.",
+            "Give --type and --count, or --capacity-reservation.",
+        )
+        require(
+            self.count is None or 1 <= self.count <= MAX_NODES,
             f"--count {self.count} is out of range.",
             f"Give 1 to {MAX_NODES} nodes.",
         )
@@ -234,7 +247,7 @@ class KeepOptions(Options):
         require(
             self.min_good is None or 1 <= self.min_good <= count,
             f"--min-good {self.min_good} is out of range.",
-            f"Give 1 to {count}, which is --count.",
+            f"Give 1 to {count}, the number of nodes.",
         )
 
 
