@@ -2,6 +2,7 @@
 
 import json
 from ipaddress import IPv4Network
+from pathlib import Path
 
 from efalaunch.aws.stack_deploy import template_body
 
@@ -20,6 +21,30 @@ SECOND_BLOCKS = [
     ("10.0.0.0/16", "198.19.0.0/16", False),
 ]
 _DROPPED = object()
+
+
+def released(name):
+    """A template as the first release synthesized it."""
+    return json.loads((Path(__file__).parent / "released" / f"{name}.json").read_text())
+
+
+def assert_replaces_nothing(deployed, wanted):
+    """By CloudFormation's own lists of the properties that cannot change in place."""
+    from cfnlint.schema import PROVIDER_SCHEMA_MANAGER
+
+    for section in ("Parameters", "Conditions", "Outputs"):
+        assert deployed.get(section, {}).items() <= wanted.get(section, {}).items()
+    for name, old in deployed["Resources"].items():
+        new = wanted["Resources"][name]
+        assert (new["Type"], new.get("Condition")) == (old["Type"], old.get("Condition"))
+        before, after = old.get("Properties", {}), new.get("Properties", {})
+        if changed := {key for key in {*before, *after} if before.get(key) != after.get(key)}:
+            schema = PROVIDER_SCHEMA_MANAGER.get_resource_schema("us-east-1", old["Type"]).schema
+            fixed = [
+                *schema["createOnlyProperties"],
+                *schema.get("conditionalCreateOnlyProperties", ()),
+            ]
+            assert not changed & {path.split("/")[2] for path in fixed}, name
 
 
 def zones(count, region="us-east-1"):

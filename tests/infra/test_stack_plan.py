@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from efalaunch.aws.stack_plan import InfraOptions, plan_parameters
+from efalaunch.aws.stack_plan import InfraOptions, place_local_zones, plan_parameters
+from efalaunch.aws.zones import Zone
 from efalaunch.errors import UsageError
 from efalaunch.model.stacks import regular_zones
 from tests.infra.templates import SECOND_BLOCKS, TEMPLATE
@@ -23,7 +24,8 @@ def placed(parameters):
 
 def test_the_defaults_are_the_templates_own():
     defaults = {name: p["Default"] for name, p in TEMPLATE["Parameters"].items()}
-    assert plan_parameters(InfraOptions(), ["a"], {}) == {**defaults, "Zone1": "a"}
+    local = place_local_zones((), [], {}, "us-east-1")
+    assert plan_parameters(InfraOptions(), ["a"], {}) | local == {**defaults, "Zone1": "a"}
 
 
 def test_local_and_wavelength_zones_are_left_out():
@@ -89,3 +91,28 @@ def test_dockers_range_is_refused():
 def test_a_range_must_be_a_slash_16(cidr):
     with pytest.raises(UsageError, match="not an IPv4 /16"):
         InfraOptions(vpc_cidr=cidr)
+
+
+LOCAL = [
+    Zone(f"us-east-1-{city}-2a", f"use1-{city}2-az1", True, True, True, "group", "group")
+    for city in ("atl", "dfw", "iah")
+]
+
+
+def test_a_local_zone_keeps_its_place_and_a_new_one_takes_a_free_one():
+    deployed = {"LocalZone2": "us-east-1-dfw-2a"}
+
+    def placed(*wanted):
+        return list(place_local_zones(wanted, LOCAL, deployed, "us-east-1").values())
+
+    assert placed() == placed("use1-dfw2-az1") == ["", "us-east-1-dfw-2a"]
+    assert placed(" US-EAST-1-ATL-2A,use1-atl2-az1") == ["us-east-1-atl-2a", "us-east-1-dfw-2a"]
+    assert placed("none") == ["", ""]
+    for wanted, why in (
+        ("use1-atl2-az1 use1-iah2-az1", "room for 2"),
+        ("us-east-1a", "not a Local Zone"),
+        ("none use1-atl2-az1", "cannot go with"),
+        ("", "empty"),
+    ):
+        with pytest.raises(UsageError, match=why):
+            placed(wanted)

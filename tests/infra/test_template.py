@@ -160,3 +160,19 @@ def test_a_missing_output_is_named():
     outputs = {k: v for k, v in EVERYTHING.outputs.items() if k != "PlacementGroup3"}
     with pytest.raises(UsageError, match=r"PlacementGroup3.*infra deploy"):
         parse_outputs(outputs)
+
+
+@pytest.mark.parametrize("nat", [False, True])
+def test_local_zones_take_the_last_two_blocks_and_move_nothing(nat):
+    chosen = {**zones(6), "Nat": str(nat).lower()}
+    local = {"LocalZone1": "us-east-1-dfw-2a", "LocalZone2": "us-east-1-atl-2a"}
+    stack = Resolved(**chosen, **local)
+    subnets = stack.of_type("AWS::EC2::Subnet")
+    found = parse_outputs(stack.outputs).zones[6:]
+
+    assert Resolved(**chosen).resources.items() <= stack.resources.items()
+    assert [subnets[zone.public_subnet_id]["AvailabilityZone"] for zone in found] == [
+        *local.values()
+    ]
+    assert [bool(zone.private_subnet_id) for zone in found] == [nat, nat]
+    assert len({subnet["CidrBlock"] for subnet in subnets.values()}) == len(subnets)

@@ -22,6 +22,8 @@ class Made:
     """For one cluster. Tags remain the record: this only spares teardown from waiting for them."""
 
     ids: dict[str, Kind] = field(default_factory=dict)
+    #: Of its Elastic IPs, by id.
+    border_groups: dict[str, str] = field(default_factory=dict)
     #: Calls that were sent and never answered, so what they made has no id here.
     unanswered: int = 0
     #: Different RunInstances requests so far. Each needs a client token of its own.

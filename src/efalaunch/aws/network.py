@@ -116,14 +116,31 @@ def way_out(tables: Sequence[Mapping[str, Any]], subnet_id: str) -> WayOut:
     return "none"
 
 
-def describe_ways_out(aws: Aws, vpc_id: str, subnet_ids: Sequence[str]) -> dict[str, WayOut]:
-    """By subnet. Empty if no table is visible, as in a VPC that another account shares."""
+def _route_tables(aws: Aws, vpc_id: str) -> Sequence[Mapping[str, Any]]:
     with translated("reading the route tables"):
         pages = aws.ec2.get_paginator("describe_route_tables").paginate(
             Filters=filters({"vpc-id": vpc_id})
         )
-        tables = [table for page in pages for table in page["RouteTables"]]
+        return [table for page in pages for table in page["RouteTables"]]
+
+
+def describe_ways_out(aws: Aws, vpc_id: str, subnet_ids: Sequence[str]) -> dict[str, WayOut]:
+    """By subnet. Empty if no table is visible, as in a VPC that another account shares."""
+    tables = _route_tables(aws, vpc_id)
     return {subnet_id: way_out(tables, subnet_id) for subnet_id in subnet_ids if tables}
+
+
+def leads_to_peer(route: Mapping[str, Any]) -> bool:
+    """Whether a route goes to a transit gateway, a peering, a VPN, an appliance or the like."""
+    target = route.get("GatewayId") or route.get("NatGatewayId") or ""
+    own = target.startswith(("local", "igw-", "nat-", "vpce-"))
+    return not own and route.get("State") != "blackhole" and "DestinationCidrBlock" in route
+
+
+def is_peered(aws: Aws, vpc_id: str) -> bool:
+    """Whether the VPC has a route to another private network."""
+    tables = _route_tables(aws, vpc_id)
+    return any(leads_to_peer(route) for table in tables for route in table.get("Routes", ()))
 
 
 def vpc_ranges(aws: Aws, vpc_id: str) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 from efalaunch.aws.calls import tag_specifications
 from efalaunch.aws.errors import error_code, translated
 from efalaunch.aws.session import Aws
+from efalaunch.aws.zones import in_border_group
 from efalaunch.errors import EfalaunchError
 from efalaunch.util.parallel import fan_out
 
@@ -19,6 +20,7 @@ def rehearse(
     group_name: str,
     vpc_id: str,
     with_address: bool,
+    border_group: str | None = None,
 ) -> dict[str, EfalaunchError]:
     """The refusals, by action. Nothing is made."""
     # The key pair does not exist yet. One node, because EC2 also limits the rate of instances.
@@ -45,6 +47,7 @@ def rehearse(
             DryRun=True,
             Domain="vpc",
             TagSpecifications=tag_specifications(cluster_tags, "elastic-ip"),
+            **in_border_group(border_group),
         )
 
     def refusal(action: str) -> EfalaunchError | None:

@@ -20,11 +20,13 @@ def parse_price(products: Iterable[str]) -> float | None:
     return max(prices, default=0) or None
 
 
-def on_demand_price(aws: Aws, instance_type: str, tenancy: str = "default") -> float | None:
-    """The list price for Linux, in US dollars."""
+def on_demand_price(
+    aws: Aws, instance_type: str, tenancy: str = "default", border_group: str | None = None
+) -> float | None:
+    """The list price for Linux, in US dollars. A Local Zone is listed as a region of its own."""
     terms = {
         "instanceType": instance_type,
-        "regionCode": aws.region,
+        "regionCode": border_group or aws.region,
         "operatingSystem": "Linux",
         "tenancy": "Dedicated" if tenancy == "dedicated" else "Shared",
         "preInstalledSw": "NA",

@@ -9,6 +9,7 @@ from efalaunch.aws.calls import despite_lag, filters, making, tag_specifications
 from efalaunch.aws.created import Kind, seen_through
 from efalaunch.aws.errors import error_code, translated
 from efalaunch.aws.session import Aws
+from efalaunch.aws.zones import in_border_group
 from efalaunch.errors import EfalaunchError, UsageError
 from efalaunch.model import tags
 
@@ -23,6 +24,8 @@ class Resource:
     id: str
     tags: Mapping[str, str] = field(default_factory=dict, compare=False)
     association_id: str | None = field(default=None, compare=False)
+    #: An address's network border group.
+    border_group: str | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return f"{self.kind} {self.id}"
@@ -51,7 +54,13 @@ def find_resources(aws: Aws, kind: Kind, cluster_id: str | None = None) -> list[
     with translated(f"looking for each {kind}"):
         id_field, items = _describe(aws, kind, filters(wanted))
         found = [
-            Resource(kind, item[id_field], tags_of(item), item.get("AssociationId") or None)
+            Resource(
+                kind,
+                item[id_field],
+                tags_of(item),
+                item.get("AssociationId") or None,
+                item.get("NetworkBorderGroup"),
+            )
             for item in items
             if item
         ]
@@ -64,7 +73,9 @@ def remove_resource(aws: Aws, resource: Resource) -> None:
     with translated(f"removing {resource}"):
         if resource.kind == "address":
             _disassociate(aws, resource)
-            aws.ec2.release_address(AllocationId=resource.id)
+            aws.ec2.release_address(
+                AllocationId=resource.id, **in_border_group(_border_group_of(aws, resource))
+            )
         elif resource.kind == "key-pair":
             aws.ec2.delete_key_pair(KeyPairId=resource.id)
         elif resource.kind == "security-group":
@@ -73,6 +84,12 @@ def remove_resource(aws: Aws, resource: Resource) -> None:
             aws.ec2.delete_network_interface(NetworkInterfaceId=resource.id)
         else:
             aws.ec2.delete_volume(VolumeId=resource.id)
+
+
+def _border_group_of(aws: Aws, address: Resource) -> str | None:
+    """Without it EC2 says that a Local Zone's address is not found, and goes on billing for it."""
+    remembered = (made.border_groups.get(address.id) for made in list(aws.made.values()))
+    return address.border_group or next(filter(None, remembered), None)
 
 
 def _disassociate(aws: Aws, address: Resource) -> None:
@@ -191,15 +208,22 @@ def _revoke_egress(aws: Aws, group_id: str, whither: Mapping[str, Any]) -> None:
             raise
 
 
-def allocate_address(aws: Aws, cluster_tags: Mapping[str, str]) -> tuple[str, str]:
-    """Take an Elastic IP: its allocation id, and the address."""
+def allocate_address(
+    aws: Aws, cluster_tags: Mapping[str, str], border_group: str | None = None
+) -> tuple[str, str]:
+    """Take an Elastic IP, by default from the region's pool: its allocation id, and the address."""
     addresses: list[str] = []
     repeated: list[bool] = []
 
     def allocate() -> str:
         answer = aws.ec2.allocate_address(
-            Domain="vpc", TagSpecifications=tag_specifications(cluster_tags, "elastic-ip")
+            Domain="vpc",
+            TagSpecifications=tag_specifications(cluster_tags, "elastic-ip"),
+            **in_border_group(border_group),
         )
+        if border_group:
+            made = aws.made[cluster_tags[tags.CLUSTER_ID]]
+            made.border_groups[answer["AllocationId"]] = border_group
         addresses.append(answer["PublicIp"])
         repeated.append(answer["ResponseMetadata"].get("RetryAttempts", 0) > 0)
         return answer["AllocationId"]
@@ -210,6 +234,19 @@ def allocate_address(aws: Aws, cluster_tags: Mapping[str, str]) -> tuple[str, st
             if address.id != allocation_id:
                 remove_resource(aws, address)
     return allocation_id, addresses[0]
+
+
+def release_unused_address(aws: Aws, cluster_id: str, allocation_id: str) -> None:
+    """Give back an address that this process has just allocated and never attached."""
+    group = _border_group_of(aws, Resource("address", allocation_id))
+    despite_lag(
+        aws,
+        "releasing the Elastic IP",
+        allocation_id,
+        {"InvalidAllocationID.NotFound"},
+        lambda: aws.ec2.release_address(AllocationId=allocation_id, **in_border_group(group)),
+    )
+    del aws.made[cluster_id].ids[allocation_id]
 
 
 def associate_address(aws: Aws, allocation_id: str, interface_id: str) -> None:

@@ -13,9 +13,16 @@ from typing import Any, Literal
 
 from efalaunch.aws.errors import DENIED, error_code, error_message, translated
 from efalaunch.aws.session import Aws
-from efalaunch.aws.stack_plan import InfraOptions, parts_removed, plan_parameters, remedy_for
+from efalaunch.aws.stack_plan import (
+    InfraOptions,
+    parts_removed,
+    place_local_zones,
+    plan_parameters,
+    remedy_for,
+)
 from efalaunch.aws.stack_watch import dependants_of, failures_of, settle
 from efalaunch.aws.stacks import StackState, check_format, describe_stack
+from efalaunch.aws.zones import describe_zones
 from efalaunch.errors import AwsError, EfalaunchError, UsageError
 from efalaunch.model import stacks as names
 from efalaunch.model.progress import Progress
@@ -62,7 +69,10 @@ def plan_deploy(aws: Aws, options: InfraOptions, progress: Progress) -> DeployPl
     if state and state.status in _STUCK:
         raise _failed(aws, state, _STUCK[state.status])
     deployed = state.parameters if state and state.status not in _NEVER_CREATED else {}
-    parameters = plan_parameters(options, _zones(aws), deployed)
+    zones = describe_zones(aws)
+    regular = names.regular_zones(aws.region, (zone.name for zone in zones if zone.available))
+    parameters = plan_parameters(options, regular, deployed)
+    parameters |= place_local_zones(options.local_zones, zones, deployed, aws.region)
     if state and (removed := parts_removed(deployed, parameters)):
         _refuse_while_used(aws, state, f"remove {' and '.join(removed)}")
     return DeployPlan(parameters, state)
@@ -127,13 +137,6 @@ def _our_idle_stack(aws: Aws, progress: Progress) -> StackState | None:
             "Use another region, or give `up` your own --subnet and --security-group.",
         )
     return state
-
-
-def _zones(aws: Aws) -> list[str]:
-    with translated("listing the Availability Zones"):
-        zones = aws.ec2.describe_availability_zones()["AvailabilityZones"]
-    usable = (zone["ZoneName"] for zone in zones if zone["State"] == "available")
-    return names.regular_zones(aws.region, usable)
 
 
 def _submit(aws: Aws, plan: DeployPlan) -> Change:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Network
 
+from efalaunch.aws.zones import Zone
 from efalaunch.errors import UsageError
 from efalaunch.model import stacks as names
 from efalaunch.model.options import require
@@ -20,6 +21,8 @@ _FAMILIES = tuple(
     map(IPv4Network, ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "198.19.0.0/16"))
 )
 _DOCKER_BRIDGE = "172.17.0.0/16"
+
+_LOCAL_KEYS = [names.LOCAL_ZONE_PARAMETER.format(n + 1) for n in range(names.MAX_LOCAL_ZONES)]
 
 _OPTIONAL_PARTS = {
     names.NAT_PARAMETER: "the NAT gateway",
@@ -68,6 +71,8 @@ class InfraOptions:
     private_cidr: str | None = None
     #: The first zone, which holds the NAT gateway and the Instance Connect Endpoint.
     gateway_zone: str | None = None
+    #: Names or ids of Local Zones to add. "none" removes those that are deployed.
+    local_zones: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self.parameters()
@@ -185,6 +190,49 @@ def _place_zones(zones: Sequence[str], deployed: Mapping[str, str]) -> dict[str,
     return placed
 
 
+def place_local_zones(
+    wanted: Sequence[str], zones: Sequence[Zone], deployed: Mapping[str, str], region: str
+) -> dict[str, str]:
+    """The Local Zones' parameters. One that is deployed keeps its place, and so its subnets."""
+    words = " ".join(wanted).replace(",", " ").lower().split()
+    require(words or not wanted, "--local-zone is empty.", "Give one like us-east-1-dfw-2a.")
+    adding = dict.fromkeys(_local_zone(word, zones, region) for word in words if word != "none")
+    placed = {key: deployed.get(key, "") for key in _LOCAL_KEYS}
+    if "none" in words:
+        require(
+            not adding,
+            "--local-zone none cannot go with another.",
+            "Deploy with --local-zone none first.",
+        )
+        return dict.fromkeys(placed, "")
+    new = [name for name in adding if name not in placed.values()]
+    free = [key for key, name in placed.items() if not name]
+    require(
+        len(new) <= len(free),
+        f"The stack has room for {names.MAX_LOCAL_ZONES} Local Zones.",
+        "Deploy with --local-zone none first, or give `up` your own --subnet and --security-group.",
+    )
+    return placed | dict(zip(free, new, strict=False))
+
+
+def _local_zone(word: str, zones: Sequence[Zone], region: str) -> str:
+    local = sorted((zone for zone in zones if zone.local), key=lambda zone: zone.name)
+    for zone in local:
+        if word in (zone.name, zone.id):
+            require(
+                zone.opted_in,
+                f"The account has not opted in to {zone.name}. Only AWS Support can undo that, "
+                "so efalaunch leaves it to you.",
+                f"Run `aws ec2 modify-availability-zone-group --region {region} --group-name "
+                f"{zone.group} --opt-in-status opted-in`, then deploy again.",
+            )
+            return zone.name
+    raise UsageError(
+        f"--local-zone {word[:40]!r} is not a Local Zone of {region}.",
+        f"Give one of {', '.join(zone.name for zone in local)}." if local else "Check --region.",
+    )
+
+
 def is_on(parameters: Mapping[str, str], flag: str) -> bool:
     """Whether an optional part is switched on."""
     return parameters.get(flag) == "true"
@@ -196,6 +244,10 @@ def parts_removed(deployed: Mapping[str, str], planned: Mapping[str, str]) -> li
         part
         for flag, part in _OPTIONAL_PARTS.items()
         if is_on(deployed, flag) and not is_on(planned, flag)
+    ] + [
+        f"the subnets in {deployed[key]}"
+        for key in _LOCAL_KEYS
+        if deployed.get(key) and not planned.get(key)
     ]
 
 

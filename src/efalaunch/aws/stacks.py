@@ -20,7 +20,7 @@ _USABLE = ("CREATE_COMPLETE", "UPDATE_", "IMPORT_")
 
 @dataclass(frozen=True)
 class StackZone:
-    """What the stack has in one Availability Zone."""
+    """What the stack has in one zone."""
 
     name: str
     public_subnet_id: str
@@ -128,7 +128,7 @@ def parse_outputs(outputs: Mapping[str, str]) -> Stacks:
                     private_subnet_id=outputs.get(names.PRIVATE_SUBNET_OUTPUT.format(number)),
                     placement_group=outputs[names.PLACEMENT_GROUP_OUTPUT.format(number)],
                 )
-                for number in range(1, names.MAX_ZONES + 1)
+                for number in range(1, names.MAX_ZONES + names.MAX_LOCAL_ZONES + 1)
                 if number == 1 or names.ZONE_OUTPUT.format(number) in outputs
             ),
             node_role_arn=outputs.get(names.NODE_ROLE_OUTPUT, ""),

@@ -84,10 +84,9 @@ def _launch(aws: Aws, plan: LaunchPlan, give_up_at: float, progress: Progress) -
         resources.admit_ssh(aws, group_id, plan.ssh_ports, plan.ssh_sources)
     if plan.options.security_group:
         resources.close_egress(aws, group_id)
-    # Before the nodes, so that a full quota of addresses wastes no paid minutes.
-    address = resources.allocate_address(aws, plan.tags) if plan.route == "public" else None
 
-    instances = _Search(aws, plan, group_id, progress).run(give_up_at)
+    search = _Search(aws, plan, group_id, progress)
+    instances, address = search.run(give_up_at), search.address
     cluster = replace(cluster_from(aws.region, instances), ssh_group_id=group_id)
     if address is None:
         return cluster
@@ -111,6 +110,9 @@ class _Search:
         self.aws, self.plan, self.group_id, self.progress = aws, plan, group_id, progress
         self.attempts = 0
         self.refusals: dict[str, str] = {}
+        #: The Elastic IP's allocation id and address, on the public route.
+        self.address: tuple[str, str] | None = None
+        self._border_group: str | None = None
 
     def run(self, give_up_at: float) -> list[Instance]:
         """The running nodes."""
@@ -133,6 +135,8 @@ class _Search:
     def _try(self, placement: Placement) -> list[Instance] | bool:
         """The nodes, or else whether the zone may have room later."""
         aws, plan = self.aws, self.plan
+        if plan.route == "public":
+            self._hold_address(placement.border_group)
         now = aws.clock.now()
         request = plan.request_for(
             placement, plan.deadline_from(now), ssh_group_id=self.group_id, attempt=self.attempts
@@ -156,6 +160,15 @@ class _Search:
             self._refused(placement, error.message.rstrip("."))
             batch.wait_until_terminated(aws, plan.id, set(ids))
             return True
+
+    def _hold_address(self, border_group: str | None) -> None:
+        """Hold one that this zone's nodes can take. It comes first, as its quota may be full."""
+        if self.address and border_group != self._border_group:
+            resources.release_unused_address(self.aws, self.plan.id, self.address[0])
+            self.address = None
+        if self.address is None:
+            self.address = resources.allocate_address(self.aws, self.plan.tags, border_group)
+            self._border_group = border_group
 
     def _see_started(
         self, placement: Placement, ids: Sequence[str], since: datetime

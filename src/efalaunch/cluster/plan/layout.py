@@ -47,6 +47,11 @@ class Layout:
         return sum(interface.kind != "interface" for interface in self.interfaces)
 
 
+def lacks_card_rule(instance_type: InstanceType) -> bool:
+    """Whether it is an UltraServer type, whose cards share bandwidth, that has no chosen cards."""
+    return instance_type.name.startswith("p6e-") and instance_type.name not in _CHOSEN_CARDS
+
+
 def _efa_cards(instance_type: InstanceType) -> list[Card]:
     chosen = _CHOSEN_CARDS.get(instance_type.name)
     cards = [

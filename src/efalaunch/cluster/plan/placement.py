@@ -1,5 +1,6 @@
 """Which zones are worth trying, and how the nodes are placed in each."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -12,7 +13,20 @@ from efalaunch.cluster.plan.site import Site
 from efalaunch.cluster.plan.survey import Survey, own_placement_group
 from efalaunch.model.findings import Finding
 from efalaunch.model.options import LaunchOptions, Route, require
+from efalaunch.model.stacks import regular_zones
 from efalaunch.util.text import plural
+
+#: A name such as us-east-1-dfw-2a, or an id such as use1-dfw2-az1.
+_LOCAL_ZONE = re.compile(r"[a-z-]+-\d+-[a-z]+-\d+[a-z]|[a-z]+\d+-[a-z]+\d+-az\d+")
+
+_USE_NAT = "Run `efalaunch infra deploy --nat`, or give a --subnet that has NAT"
+_HUB_ASSUMED = Finding(
+    id="no-ssm-route",
+    severity="warning",
+    summary="The subnet has no NAT, and its VPC no ssmmessages endpoint. --connect ssm will work "
+    "only if the nodes reach Session Manager's endpoints in another VPC, such as a hub.",
+    remedy="If they do not, give a --subnet that has NAT, or use --connect eice.",
+)
 
 
 @dataclass(frozen=True)
@@ -33,16 +47,20 @@ class _Objection:
 
 
 def wanted_subnets(
-    site: Site, options: LaunchOptions, reservation: Reservation | None
+    region: str, site: Site, options: LaunchOptions, reservation: Reservation | None
 ) -> tuple[Subnet, ...]:
-    """Those in the zone that --zone or the reservation names, or else all."""
-    known = ", ".join(dict.fromkeys(f"{s.zone} ({s.zone_id})" for s in site.subnets))
-    remedy = f"There are subnets in {known}. Give a --subnet in the zone, or add it to the stack."
+    """Those in the zone that --zone or the reservation names, or else all.
+
+    The stack's Local Zones are used only when named: they are far away, and priced differently.
+    """
     subnets = site.subnets
     if options.zone is not None:
         zone = options.zone.strip().lower()
         subnets = tuple(s for s in subnets if zone in (s.zone, s.zone_id))
+        remedy = _how_to_get_a_subnet(site, options, zone)
         require(subnets, f"There is no subnet in the zone {zone[:40]!r}.", remedy)
+    elif not reservation and not options.subnet:
+        return tuple(s for s in subnets if regular_zones(region, [s.zone]))
     if reservation:
         # A reservation may be shared by another account, whose zone names differ from ours.
         subnets = tuple(
@@ -56,8 +74,24 @@ def wanted_subnets(
         )
         where = f"{reservation.id} is in {reservation.zone or reservation.zone_id}"
         require(subnets or not options.zone, f"{where}, not in --zone.", "Leave --zone out.")
+        remedy = _how_to_get_a_subnet(site, options, reservation.zone or reservation.zone_id)
         require(subnets, f"{where}, where there is no subnet.", remedy)
     return subnets
+
+
+def _how_to_get_a_subnet(site: Site, options: LaunchOptions, zone: str) -> str:
+    known = ", ".join(dict.fromkeys(f"{s.zone} ({s.zone_id})" for s in site.subnets))
+    if options.subnet:
+        return f"There are subnets in {known}. Give a --subnet in the zone."
+    if _LOCAL_ZONE.fullmatch(zone):
+        return (
+            f"That is a Local Zone. Add it to the stack with `efalaunch infra deploy --local-zone "
+            f"{zone}`, or give a --subnet in it."
+        )
+    return (
+        f"There are subnets in {known}. `efalaunch infra deploy` adds the region's new zones; "
+        "or give a --subnet in the zone."
+    )
 
 
 def choose_placements(
@@ -72,17 +106,27 @@ def choose_placements(
     """Sort the site's subnets into those to try and those that cannot work."""
     every, usable = [], []
     layout_notes: list[Finding] = []
+    by_hub: set[str] = set()
     passed_over: dict[str, str] = {}
     objected: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
     for subnet in site.subnets:
         layout, why = choose_layout(instance_type, options.nic_layout, count, subnet.free_addresses)
         arguments = _arguments(options, instance_type, site, subnet, reservation)
         price = (survey.prices or {}).get(subnet.zone)
-        every.append(Placement(subnet.zone, subnet.zone_id, subnet.id, layout, arguments, price))
+        pool = site.border_groups.get(subnet.zone)
+        every.append(
+            Placement(subnet.zone, subnet.zone_id, subnet.id, layout, arguments, price, pool)
+        )
+        online = _is_online(count, route, subnet, layout, survey)
+        if route == "ssm" and online is False and survey.has_ssm_endpoint is False:
+            by_hub.add(subnet.id)
         objections = [
             *_room_objections(count, instance_type, subnet, layout, survey),
-            *_route_objections(options, count, route, subnet, layout, survey),
+            *_route_objections(options, route, subnet, online, survey),
         ]
+        # Preflight cannot see into a hub, but it can see that the stack's VPC has none.
+        if subnet.id in by_hub and site.in_stack and survey.is_peered is False:
+            objections.append(_no_ssm_route(subnet))
         for objection in objections:
             key = (objection.id, objection.summary, objection.remedy)
             objected[key].append(f"{subnet.zone}: {objection.detail}")
@@ -104,7 +148,9 @@ def choose_placements(
         return Choice(tuple(every), passed_over, tuple(errors))
     for placement in usable:
         passed_over.pop(placement.zone, None)
-    return Choice(tuple(usable), passed_over, (*layout_notes, *_skipped(passed_over)))
+    usable.sort(key=lambda placement: placement.subnet_id in by_hub)
+    doubts = [_HUB_ASSUMED] if usable[-1].subnet_id in by_hub else []
+    return Choice(tuple(usable), passed_over, (*doubts, *layout_notes, *_skipped(passed_over)))
 
 
 def _skipped(passed_over: dict[str, str]) -> list[Finding]:
@@ -167,19 +213,36 @@ def _room_objections(
     return found
 
 
+def _is_online(
+    count: int, route: Route, subnet: Subnet, layout: Layout, survey: Survey
+) -> bool | None:
+    """Whether every node would reach the internet. None if the routes could not be read."""
+    way_out = (survey.ways_out or {}).get(subnet.id)
+    if way_out is None:
+        return None
+    # EC2 gives a public address only to an instance with a single interface.
+    all_public = (subnet.assigns_public_addresses and len(layout.interfaces) == 1) or (
+        route == "public" and count == 1
+    )
+    return way_out == "nat" or (way_out == "gateway" and all_public)
+
+
+def _no_ssm_route(subnet: Subnet) -> _Objection:
+    return _Objection(
+        "no-ssm-route",
+        "The nodes could not reach Session Manager, which --connect ssm needs.",
+        f"{subnet.id} has no NAT, and its VPC no ssmmessages endpoint and no route to a hub",
+        f"{_USE_NAT}; or use --connect eice.",
+    )
+
+
 def _route_objections(
-    options: LaunchOptions, count: int, route: Route, subnet: Subnet, layout: Layout, survey: Survey
+    options: LaunchOptions, route: Route, subnet: Subnet, online: bool | None, survey: Survey
 ) -> list[_Objection]:
     way_out = (survey.ways_out or {}).get(subnet.id)
     if way_out is None:
         return []
     found = []
-    # EC2 gives a public address only to an instance with a single interface.
-    all_public = (subnet.assigns_public_addresses and len(layout.interfaces) == 1) or (
-        route == "public" and count == 1
-    )
-    online = way_out == "nat" or (way_out == "gateway" and all_public)
-    use_nat = "Run `efalaunch infra deploy --nat`, or give a --subnet that has NAT"
     if route == "public" and way_out != "gateway":
         found.append(
             _Objection(
@@ -189,15 +252,6 @@ def _route_objections(
                 "Use --connect private, ssm or eice, or --jump, or give a public --subnet.",
             )
         )
-    if route == "ssm" and not online and survey.has_ssm_endpoint is False:
-        found.append(
-            _Objection(
-                "no-ssm-route",
-                "The nodes could not reach Session Manager, which --connect ssm needs.",
-                f"{subnet.id} has no NAT, and its VPC no ssmmessages endpoint",
-                f"{use_nat}; or use --connect eice.",
-            )
-        )
     if options.conda and not online:
         found.append(
             _Objection(
@@ -205,7 +259,7 @@ def _route_objections(
                 "--conda needs the internet on every node, and without NAT only a node with "
                 "the Elastic IP has it.",
                 f"{subnet.id} has no NAT",
-                f"{use_nat}; and use --connect ssm, eice or private.",
+                f"{_USE_NAT}; and use --connect ssm, eice or private.",
             )
         )
     return found

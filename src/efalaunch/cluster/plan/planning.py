@@ -11,6 +11,7 @@ from efalaunch.aws.network import connect_endpoint_groups, vpc_ranges
 from efalaunch.aws.permissions import rehearse
 from efalaunch.aws.reservations import Reservation, describe_reservation
 from efalaunch.aws.session import Aws
+from efalaunch.aws.zones import border_groups
 from efalaunch.cluster.connect.access import check_access
 from efalaunch.cluster.connect.caller import caller_cidr
 from efalaunch.cluster.connect.keys import generate_key_pair, public_half, read_public_keys
@@ -69,7 +70,9 @@ def plan_launch(
     instance_type = describe_type(aws, type_name)
     choose_layout(instance_type, options.nic_layout, count)
     site = find_site(aws, options, route)
-    site = replace(site, subnets=wanted_subnets(site, options, reservation))
+    subnets = wanted_subnets(aws.region, site, options, reservation)
+    pools = border_groups(aws, (subnet.zone for subnet in subnets))
+    site = replace(site, subnets=subnets, border_groups=pools)
     image = resolve_image(aws, options.ami, instance_type.architecture)
     survey = take_survey(aws, name, options, route, instance_type, site, reservation)
     choice = choose_placements(options, count, route, instance_type, site, reservation, survey)
@@ -231,6 +234,7 @@ def _rehearsal(aws: Aws, plan: LaunchPlan, refused: bool) -> list[Finding]:
             group_name=naming.group_name(plan.id),
             vpc_id=plan.vpc_id,
             with_address=plan.route == "public",
+            border_group=plan.placements[0].border_group,
         )
         if not any(map(is_unknown_profile, refusals.values())):
             break

@@ -9,6 +9,7 @@ from efalaunch.aws.errors import DENIED, error_code, error_message, is_transient
 from efalaunch.aws.network import Group
 from efalaunch.aws.reservations import Reservation
 from efalaunch.cluster.connect.keys import holds_private_key
+from efalaunch.cluster.plan.layout import lacks_card_rule
 from efalaunch.cluster.plan.request import LaunchPlan
 from efalaunch.cluster.plan.survey import Survey, Usage, own_placement_group
 from efalaunch.errors import EfalaunchError
@@ -38,6 +39,7 @@ def judge_plan(plan: LaunchPlan, survey: Survey) -> Iterator[Finding]:
     yield from _name(plan, survey)
     yield from _groups(plan, survey.groups)
     yield from _image(plan)
+    yield from _cards(plan)
     yield from _placement_group(plan, survey)
     yield from _quotas(plan, survey)
     yield from _exposure(plan)
@@ -177,6 +179,19 @@ def _image(plan: LaunchPlan) -> Iterator[Finding]:
         yield Finding(id="no-gpus", severity="warning", summary=summary)
 
 
+def _cards(plan: LaunchPlan) -> Iterator[Finding]:
+    if lacks_card_rule(plan.instance_type):
+        yield Finding(
+            id="cards-unknown",
+            severity="warning",
+            summary=f"efalaunch has no rule for the network cards of {plan.instance_type.name}, "
+            f"and will put an EFA on all {plan.hardware.efa_devices} that take one. On other p6e "
+            "types cards share their bandwidth, and AWS uses only some.",
+            remedy="Compare `up --dry-run --json` with the EC2 guide's layout for the type. If "
+            "they differ, launch the nodes yourself and test them with `verify --hosts`.",
+        )
+
+
 def _placement_group(plan: LaunchPlan, survey: Survey) -> Iterator[Finding]:
     name = own_placement_group(plan.options)
     if survey.placement_strategy == "missing":
@@ -305,7 +320,7 @@ def _idle_reservations(plan: LaunchPlan, survey: Survey) -> Iterator[Finding]:
             severity="warning",
             summary=f"{reservation.id} has room for these nodes in {reservation.zone} "
             "and is already "
-            "billed, but this launch may buy other capacity.",
+            "paid for, but this launch may buy other capacity.",
             remedy=f"To use it, give --capacity-reservation {reservation.id}.",
         )
 

@@ -33,6 +33,8 @@ class Placement:
     #: The Placement argument: the group and tenancy, if any.
     arguments: Mapping[str, str] = field(default_factory=dict)
     node_hourly_usd: float | None = None
+    #: Where its Elastic IP must come from, if not from the region's own pool.
+    border_group: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

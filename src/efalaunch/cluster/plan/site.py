@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from efalaunch.aws.network import Subnet, describe_subnets
 from efalaunch.aws.session import Aws
@@ -28,6 +28,10 @@ class Site:
     profile: Mapping[str, str]
     #: The stack's, by zone.
     placement_groups: Mapping[str, str]
+    #: Whether the VPC is the stack's.
+    in_stack: bool = False
+    #: By zone, for Local Zones.
+    border_groups: Mapping[str, str] = field(default_factory=dict)
 
 
 def parse_ids(given: Sequence[str], prefix: str, flag: str, most: int) -> tuple[str, ...]:
@@ -104,4 +108,5 @@ def find_site(aws: Aws, options: LaunchOptions, route: Route) -> Site:
         security_groups=groups,
         profile=_profile(options.instance_profile, stacks),
         placement_groups={zone.name: zone.placement_group for zone in zones},
+        in_stack=stacks is not None and stacks.vpc_id == vpcs[0],
     )

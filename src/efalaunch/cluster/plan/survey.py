@@ -46,6 +46,8 @@ class Survey:
     #: Of the placement group that the user named; 'missing' if there is none.
     placement_strategy: str | None = None
     has_ssm_endpoint: bool | None = None
+    #: Whether the VPC has a route to another private network, which may be a hub VPC.
+    is_peered: bool | None = None
     idle_reservations: Sequence[Reservation] | None = None
     vcpus: Usage | None = None
     addresses: Usage | None = None
@@ -68,6 +70,12 @@ def _name_holder(aws: Aws, name: str) -> NameHolder | None:
         return NameHolder(instance.tags.get(tags.OWNER), has_nodes=True)
     key_tags = key_pair_tags(aws, key_pair_name(name))
     return None if key_tags is None else NameHolder(key_tags.get(tags.OWNER), has_nodes=False)
+
+
+def _list_prices(aws: Aws, type_name: str, tenancy: str, site: Site) -> dict[str, float | None]:
+    groups = {subnet.zone: site.border_groups.get(subnet.zone) for subnet in site.subnets}
+    prices = {g: pricing.on_demand_price(aws, type_name, tenancy, g) for g in set(groups.values())}
+    return {zone: prices[group] for zone, group in groups.items()}
 
 
 def take_survey(
@@ -99,9 +107,7 @@ def take_survey(
     if options.spot:
         questions["prices"] = lambda: pricing.spot_prices(aws, instance_type.name)
     elif not reservation or reservation.market != "capacity-block":
-        questions["prices"] = lambda: dict.fromkeys(
-            zones, pricing.on_demand_price(aws, instance_type.name, tenancy)
-        )
+        questions["prices"] = lambda: _list_prices(aws, instance_type.name, tenancy, site)
     # A reservation's vCPUs were counted against the quota when it was made.
     if not reservation and (quota := quotas.vcpu_quota(instance_type.name, options.spot)):
         questions["vcpus"] = lambda: Usage(
@@ -118,6 +124,7 @@ def take_survey(
         questions["has_ssm_endpoint"] = lambda: network.has_session_manager_endpoint(
             aws, site.vpc_id
         )
+        questions["is_peered"] = lambda: network.is_peered(aws, site.vpc_id)
     if group := own_placement_group(options):
         questions["placement_strategy"] = lambda: placement_strategy(aws, group) or "missing"
     return _ask(questions)

@@ -1,7 +1,7 @@
 """Brings a stack's resources into line with a template, or rolls back.
 
-Each operation is over by the time its call returns. A resource whose properties change is deleted
-and made again, where CloudFormation might update it in place.
+Each operation is over by the time its call returns. IAM policies change in place, as on AWS.
+Any other resource whose properties change is deleted and made again.
 """
 
 import uuid
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from efalaunch.sim.account.cfn.providers import PROVIDERS, Build
+from efalaunch.sim.account.cfn.providers import IN_PLACE, PROVIDERS, Build
 from efalaunch.sim.account.cfn.template import Scope
 from efalaunch.sim.account.errors import RefusalError
 from efalaunch.sim.account.state import Region, now
@@ -62,6 +62,8 @@ def changes(region: Region, stack: Json, version: Version) -> dict[str, str]:
             scope.made[name] = existing[name]
         else:
             result[name] = "Modify"
+            if _updates_in_place(scope, name, existing[name]):
+                scope.made[name] = existing[name]
     return result | {name: "Remove" for name in existing if name not in scope.made | result}
 
 
@@ -72,6 +74,19 @@ def _is_current(scope: Scope, name: str, resource: Json) -> bool:
     except TEMPLATE_ERRORS:
         return False
     return _spelled(properties) == _spelled(resource["properties"])
+
+
+def _updates_in_place(scope: Scope, name: str, resource: Json) -> bool:
+    """Whether it differs only in the property that its type can change without replacement."""
+    declared = scope.template["Resources"][name]
+    if declared["Type"] not in IN_PLACE or declared["Type"] != resource["ResourceType"]:
+        return False
+    try:
+        properties = scope.resolve(declared.get("Properties", {}))
+    except TEMPLATE_ERRORS:
+        return False
+    blank = {IN_PLACE[declared["Type"]][0]: None}
+    return _spelled(properties | blank) == _spelled(resource["properties"] | blank)
 
 
 def _spelled(value: object) -> object:
@@ -131,8 +146,18 @@ def delete(region: Region, stack: Json) -> None:
 def _converge(region: Region, stack: Json, version: Version) -> None:
     scope, existing = version.scope(region, stack), stack["resources"]
     order = scope.creation_order()
-    _remove(stack, changes(region, stack, version).keys() & existing.keys())
+    changed = changes(region, stack, version).keys() & existing.keys()
+    current = version.scope(region, stack)
+    current.made.update({name: existing[name] for name in existing.keys() - changed})
+    updated = set()
     for name in order:
+        if name in changed and _updates_in_place(current, name, existing[name]):
+            current.made[name] = existing[name]
+            updated.add(name)
+    _remove(stack, changed - updated)
+    for name in order:
+        if name in updated:
+            _update(region, stack, scope, name)
         scope.made[name] = existing.get(name) or _make(region, stack, scope, name)
     stack["resources"] = {name: existing[name] for name in order}
     try:
@@ -176,6 +201,19 @@ def _make(region: Region, stack: Json, scope: Scope, name: str) -> Json:
     record(stack, "CREATE_COMPLETE", resource)
     stack["resources"][name] = resource
     return resource
+
+
+def _update(region: Region, stack: Json, scope: Scope, name: str) -> None:
+    resource = stack["resources"][name]
+    key, update = IN_PLACE[resource["ResourceType"]]
+    record(stack, "UPDATE_IN_PROGRESS", resource)
+    wanted = scope.resolve(scope.template["Resources"][name]["Properties"]).get(key)
+    update(
+        Build(region, resource["PhysicalResourceId"], resource["properties"], resource["undo"]),
+        wanted,
+    )
+    resource["properties"][key] = wanted
+    record(stack, "UPDATE_COMPLETE", resource)
 
 
 def _remove(stack: Json, names: set[str]) -> None:

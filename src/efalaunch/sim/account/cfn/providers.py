@@ -8,6 +8,7 @@ from typing import Any
 from efalaunch.sim.account.actions import call
 from efalaunch.sim.account.ec2.groups import rules_of
 from efalaunch.sim.account.ec2.resources import remove
+from efalaunch.sim.account.errors import require
 from efalaunch.sim.account.state import ACCOUNT_ID, Region
 from efalaunch.sim.account.wire import Json
 
@@ -230,10 +231,17 @@ def _instance_profile(build: Build) -> Json:
     return {"Ref": name, "Arn": build.register("instance-profile", name)}
 
 
+def _policy_text(document: Json) -> str:
+    text = json.dumps(document, separators=(",", ":"))
+    require(len(text) <= 6144, "LimitExceeded", "Cannot exceed quota for PolicySize: 6144")
+    return text
+
+
 def _managed_policy(build: Build) -> Json:
     given, moto = build.properties, build.region.account.moto
     name = given.get("ManagedPolicyName", build.name)
-    arn, document = build.register("policy", name), json.dumps(given["PolicyDocument"])
+    document = _policy_text(given["PolicyDocument"])
+    arn = build.register("policy", name)
     moto.mirror_iam(
         "CreatePolicy", PolicyName=name, PolicyDocument=document, Path=given.get("Path", "/")
     )
@@ -266,4 +274,28 @@ PROVIDERS: dict[str, Callable[[Build], Json]] = {
     "AWS::IAM::ManagedPolicy": _managed_policy,
     "AWS::IAM::Policy": _inline_policy,
     "AWS::IAM::Role": _role,
+}
+
+
+def _change_role_policies(build: Build, policies: list[Json] | None) -> None:
+    for old in build.properties.get("Policies") or ():
+        key = {"RoleName": build.name, "PolicyName": old["PolicyName"]}
+        build.region.account.moto.mirror_iam("DeleteRolePolicy", **key)
+    for policy in policies or ():
+        _put_role_policy(build, build.name, policy)
+
+
+def _change_policy_document(build: Build, document: Json) -> None:
+    build.region.account.moto.mirror_iam(
+        "CreatePolicyVersion",
+        PolicyArn=build.name,
+        PolicyDocument=_policy_text(document),
+        SetAsDefault="true",
+    )
+
+
+#: By type, the property that changes without replacement, and how. The build's name is the `Ref`.
+IN_PLACE: dict[str, tuple[str, Callable[[Build, Any], None]]] = {
+    "AWS::IAM::ManagedPolicy": ("PolicyDocument", _change_policy_document),
+    "AWS::IAM::Role": ("Policies", _change_role_policies),
 }

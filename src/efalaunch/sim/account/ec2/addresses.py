@@ -4,6 +4,7 @@ import sys
 from ipaddress import IPv4Address
 
 from efalaunch.sim.account.actions import action
+from efalaunch.sim.account.ec2 import catalog
 from efalaunch.sim.account.ec2.resources import create, filtered, filters_for, get, remove, select
 from efalaunch.sim.account.errors import RefusalError, require
 from efalaunch.sim.account.quotas import ELASTIC_IPS, quota
@@ -41,6 +42,11 @@ def show_public_address(region: Region, interface: Json, association: Json | Non
 
 def attach_address(region: Region, address: Json, interface: Json) -> None:
     """Point an Elastic IP at an interface, undoing what either had before."""
+    near = address["NetworkBorderGroup"] == catalog.border_group(
+        region, interface["AvailabilityZone"]
+    )
+    message = "Cannot associate addresses across network border groups"
+    require(near, "OperationNotPermitted", message)
     if address["NetworkInterfaceId"]:
         detach_address(region, region.tables["network-interface"][address["NetworkInterfaceId"]])
     detach_address(region, interface)
@@ -100,8 +106,11 @@ def allocate_address(region: Region, params: Json) -> Json:
     require(room, "AddressLimitExceeded", "The maximum number of addresses has been reached.")
     message = "The address is not in a pool that this account owns"
     require("Address" not in params, "InvalidAddress.NotFound", message)
+    group = params.get("NetworkBorderGroup", region.name)
+    known = {catalog.border_group(region, zone) for zone in catalog.zone_ids(region)}
+    require(group in known, "InvalidParameterValue", f"Invalid network border group: {group}")
     fields = {"PublicIp": new_public_address(region), "Domain": "vpc", **dict.fromkeys(_LINK)}
-    fields.update(PublicIpv4Pool="amazon", NetworkBorderGroup=region.name)
+    fields.update(PublicIpv4Pool="amazon", NetworkBorderGroup=group)
     return create(region, "elastic-ip", params, fields)
 
 
@@ -139,6 +148,8 @@ def disassociate_address(region: Region, params: Json) -> Json:
 @action("ec2")
 def release_address(region: Region, params: Json) -> Json:
     address = get(region, "elastic-ip", params.get("AllocationId"))
+    found = params.get("NetworkBorderGroup", region.name) == address["NetworkBorderGroup"]
+    require(found, "InvalidAddress.NotFound", f"Address {address['PublicIp']} not found.")
     if address.get("stale") and region.account.has_fault("eventual-consistency"):
         get(region, "network-interface", address["stale"].pop())
     message = f"Address {address['PublicIp']} is in use."
@@ -153,5 +164,5 @@ def describe_addresses(region: Region, params: Json) -> Json:
     if wanted := set(params.get("PublicIps", ())):
         addresses = [address for address in addresses if address["PublicIp"] in wanted]
         require(len(addresses) >= len(wanted), "InvalidAddress.NotFound", "Address not found.")
-    paths = filters_for("AllocationId", "PublicIp", "Domain", *_LINK)
+    paths = filters_for("AllocationId", "PublicIp", "Domain", "NetworkBorderGroup", *_LINK)
     return {"Addresses": filtered(addresses, params, paths)}

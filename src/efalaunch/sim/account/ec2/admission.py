@@ -151,7 +151,7 @@ def _unreserved_limits(region: Region, demand: Demand) -> list[tuple[int, Refusa
     if spot:
         error = RefusalError("MaxSpotInstanceCountExceeded", "Max spot instance count exceeded")
     limits = [(room, error)]
-    here = {demand.zone, catalog.zones(region.name)[demand.zone]}
+    here = {demand.zone, catalog.zone_ids(region)[demand.zone]}
     if any(
         f.kind == "no-capacity" and (not f.zones or f.zones & here) for f in region.account.faults
     ):

@@ -1,6 +1,6 @@
-"""Placement groups, capacity reservations and Capacity Blocks."""
+"""Placement groups and capacity reservations."""
 
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from efalaunch.sim.account.actions import action
 from efalaunch.sim.account.ec2 import catalog, lifecycle
@@ -17,11 +17,6 @@ from efalaunch.sim.account.errors import RefusalError, require
 from efalaunch.sim.account.state import ACCOUNT_ID, Region, now
 from efalaunch.sim.account.wire import Json
 
-MAX_BLOCK_INSTANCES = 64
-#: EC2 starts terminating a block's instances this long before it ends.
-BLOCK_NOTICE = timedelta(minutes=30)
-#: The only place where a scheduled block shows its size.
-_QUANTITY_TAG = "aws:ec2capacityreservation:incrementalRequestedQuantity"
 _KIND = "capacity-reservation"
 
 
@@ -73,7 +68,7 @@ def describe_placement_groups(region: Region, params: Json) -> Json:
     return {"PlacementGroups": filtered(groups, params, paths)}
 
 
-def _reserve(region: Region, params: Json, terms: Json, start: datetime | None) -> Json:
+def reserve(region: Region, params: Json, terms: Json, start: datetime | None) -> Json:
     """A reservation that becomes active at `start` and expires at its EndDate."""
     count, account = terms["InstanceCount"], region.account
     waiting = (start - now()).total_seconds() if start else 0
@@ -82,7 +77,7 @@ def _reserve(region: Region, params: Json, terms: Json, start: datetime | None) 
         "InstanceType": terms["InstanceType"],
         "InstancePlatform": params["InstancePlatform"],
         "AvailabilityZone": terms["AvailabilityZone"],
-        "AvailabilityZoneId": catalog.zones(region.name)[terms["AvailabilityZone"]],
+        "AvailabilityZoneId": catalog.zone_ids(region, everywhere=True)[terms["AvailabilityZone"]],
         "Tenancy": params.get("Tenancy", "default"),
         # Until it starts, a reservation holds nothing.
         "TotalInstanceCount": 0,
@@ -118,12 +113,12 @@ def create_capacity_reservation(region: Region, params: Json) -> Json:
     named = params.get("AvailabilityZone") or params.get("AvailabilityZoneId", "")
     zone = catalog.zone_name(region, named)
     message = f"Your requested instance type ({name}) is not supported in {zone}."
-    require(zone in catalog.offerings(region.name)[name], "Unsupported", message)
+    require(zone in catalog.zones_offering(region, name), "Unsupported", message)
     require(params["InstanceCount"] > 0, "InvalidParameterValue", "InstanceCount must be positive")
     if "PlacementGroupArn" in params:
         placement_group_named(region, params["PlacementGroupArn"])
     terms = params | {"AvailabilityZone": zone}
-    reservation = _reserve(region, params, terms, params.get("StartDate"))
+    reservation = reserve(region, params, terms, params.get("StartDate"))
     reservation.update(
         ReservationType="default",
         InstanceMatchCriteria=params.get("InstanceMatchCriteria", "open"),
@@ -148,54 +143,3 @@ def describe_capacity_reservations(region: Region, params: Json) -> Json:
         "EndDateType", "InstanceMatchCriteria", "PlacementGroupArn",
     )  # fmt: skip
     return describe(region, _KIND, params, "CapacityReservations", paths)
-
-
-@action("ec2")
-def describe_capacity_block_offerings(region: Region, params: Json) -> Json:
-    """One offering a zone, from exactly StartDateRange (default: now) to an 11:30 UTC."""
-    info, count = catalog.type_info(params.get("InstanceType", "")), params.get("InstanceCount", 1)
-    name, hours = info["InstanceType"], params["CapacityDurationHours"]
-    message = f"The instance type {name} is not supported for Capacity Blocks."
-    require("capacity-block" in info["SupportedUsageClasses"], "InvalidParameterValue", message)
-    message = f"A Capacity Block holds 1 to {MAX_BLOCK_INSTANCES} instances for 1 to 182 days."
-    valid = 1 <= count <= MAX_BLOCK_INSTANCES and hours in range(24, 182 * 24 + 1, 24)
-    require(valid, "InvalidParameterValue", message)
-    start = max(params.get("StartDateRange", now()), now())
-    end = (start + timedelta(hours=hours)).replace(hour=11, minute=30, second=0, microsecond=0)
-    offerings = [
-        {
-            "CapacityBlockOfferingId": region.account.new_id("cbo"),
-            "InstanceType": name,
-            "InstanceCount": count,
-            "AvailabilityZone": zone,
-            "StartDate": start,
-            "EndDate": min(end, params.get("EndDateRange", end)),
-            "CapacityBlockDurationHours": hours,
-            "UpfrontFee": "0.00",
-            "CurrencyCode": "USD",
-            "Tenancy": "default",
-        }
-        for zone in sorted(catalog.offerings(region.name)[name])
-    ]
-    region.tables["offering"].update({o["CapacityBlockOfferingId"]: o for o in offerings})
-    return {"CapacityBlockOfferings": offerings}
-
-
-@action("ec2")
-def purchase_capacity_block(region: Region, params: Json) -> Json:
-    offering = region.tables["offering"].pop(params["CapacityBlockOfferingId"], {})
-    message = "The Capacity Block offering does not exist"
-    require(offering, "InvalidCapacityBlockOfferingId.NotFound", message)
-    block = _reserve(region, params, offering, offering["StartDate"])
-    block.update(ReservationType="capacity-block", InstanceMatchCriteria="targeted")
-    block["Tags"].append({"Key": _QUANTITY_TAG, "Value": str(offering["InstanceCount"])})
-
-    def reclaim() -> None:
-        for instance in region.all("instance"):
-            if instance["CapacityReservationId"] == block["CapacityReservationId"]:
-                lifecycle.terminate(
-                    region, instance, ("Server.ScheduledStop", "The block is ending")
-                )
-
-    region.account.after((block["EndDate"] - BLOCK_NOTICE - now()).total_seconds(), reclaim)
-    return {"CapacityReservation": block}

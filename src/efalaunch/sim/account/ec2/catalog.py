@@ -1,6 +1,7 @@
 """Regions, zones, instance types and where they are offered, from moto's data."""
 
 import copy
+from dataclasses import dataclass
 from functools import cache
 
 from efalaunch.sim.account.actions import action
@@ -23,6 +24,23 @@ _TYPE_FILTERS = filters_for(
     vcpu_info__default_vcpus="VCpuInfo.DefaultVCpus",
     memory_info__size_in_mib="MemoryInfo.SizeInMiB",
 )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class LocalZone:
+    """A Local Zone. Its group's name is also that of its network border group."""
+
+    id: str
+    group: str
+    instance_types: tuple[str, ...]
+
+
+_LOCAL_ZONES = {
+    "us-east-1": {
+        "us-east-1-atl-2a": LocalZone("use1-atl2-az1", "us-east-1-atl-2", ("p6-b300.48xlarge",)),
+        "us-east-1-dfw-2a": LocalZone("use1-dfw2-az1", "us-east-1-dfw-2", ("p6e-gb200.36xlarge",)),
+    }
+}
 
 
 def _gb200(b200: Json) -> Json:
@@ -90,9 +108,36 @@ def zones(region_name: str) -> dict[str, str]:
     return {name: f"{short}-az{(n + 1) % len(names) + 1}" for n, name in enumerate(names)}
 
 
-def zone_name(region: Region, name_or_id: str) -> str:
-    """The name of a zone that exists."""
-    known = zones(region.name)
+def local_zones(region: Region) -> dict[str, LocalZone]:
+    """By name, opted in to or not."""
+    return _LOCAL_ZONES.get(region.name, {})
+
+
+def zone_ids(region: Region, *, everywhere: bool = False) -> dict[str, str]:
+    """`zones`, and the Local Zones: those that the account has opted in to, or else all."""
+    return zones(region.name) | {
+        name: zone.id
+        for name, zone in local_zones(region).items()
+        if everywhere or zone.group in region.tables["opted-in"]
+    }
+
+
+def zones_offering(region: Region, type_name: str, *, everywhere: bool = False) -> set[str]:
+    """Those of `zone_ids` that have the type."""
+    local = {n for n, zone in local_zones(region).items() if type_name in zone.instance_types}
+    visible = local and local & zone_ids(region, everywhere=everywhere).keys()
+    return offerings(region.name)[type_name] | visible
+
+
+def border_group(region: Region, zone: str) -> str:
+    """The network border group from which a zone's Elastic IPs must come."""
+    local = local_zones(region).get(zone)
+    return local.group if local else region.name
+
+
+def zone_name(region: Region, name_or_id: str, *, everywhere: bool = False) -> str:
+    """The name of a zone that the account may use."""
+    known = zone_ids(region, everywhere=everywhere)
     name = next((n for n, zone_id in known.items() if zone_id == name_or_id), name_or_id)
     require(name in known, "InvalidParameterValue", f"Invalid availability zone: [{name_or_id}]")
     return name
@@ -119,7 +164,7 @@ def describe_instance_types(region: Region, params: Json) -> Json:
 
 @action("ec2")
 def describe_instance_type_offerings(region: Region, params: Json) -> Json:
-    kind, ids = params.get("LocationType", "region"), zones(region.name)
+    kind, ids = params.get("LocationType", "region"), zone_ids(region)
     places = {
         "region": dict.fromkeys(ids, region.name),
         "availability-zone": {name: name for name in ids},
@@ -128,8 +173,8 @@ def describe_instance_type_offerings(region: Region, params: Json) -> Json:
     require(kind in places, "InvalidParameterValue", f"Invalid location type: {kind}")
     rows = (
         {"InstanceType": name, "LocationType": kind, "Location": place}
-        for name, offered in offerings(region.name).items()
-        for place in sorted({places[kind][zone] for zone in offered}, reverse=True)
+        for name in instance_types()
+        for place in sorted({places[kind][z] for z in zones_offering(region, name)}, reverse=True)
     )
     page, token = paged(
         filtered(rows, params, filters_for("InstanceType", "Location")), params, 1000
@@ -140,7 +185,8 @@ def describe_instance_type_offerings(region: Region, params: Json) -> Json:
 @action("ec2")
 def describe_availability_zones(region: Region, params: Json) -> Json:
     named = [*params.get("ZoneNames", ()), *params.get("ZoneIds", ())]
-    wanted = {zone_name(region, name) for name in named}
+    everywhere = params.get("AllAvailabilityZones", False)
+    wanted = {zone_name(region, name, everywhere=everywhere) for name in named}
     rows = (
         {
             "ZoneName": name,
@@ -152,12 +198,35 @@ def describe_availability_zones(region: Region, params: Json) -> Json:
             "GroupName": f"{region.name}-zg-1",
             "NetworkBorderGroup": region.name,
             "Messages": [],
+            **_as_local_zone(region, name),
         }
-        for name, zone_id in zones(region.name).items()
+        for name, zone_id in zone_ids(region, everywhere=everywhere).items()
         if not wanted or name in wanted
     )
     paths = filters_for("ZoneName", "ZoneId", "State", "RegionName", "ZoneType", "OptInStatus")
     return {"AvailabilityZones": filtered(rows, params, paths)}
+
+
+def _as_local_zone(region: Region, name: str) -> Json:
+    if (zone := local_zones(region).get(name)) is None:
+        return {}
+    return {
+        "ZoneType": "local-zone",
+        "OptInStatus": "opted-in" if zone.group in region.tables["opted-in"] else "not-opted-in",
+        "GroupName": zone.group,
+        "NetworkBorderGroup": zone.group,
+    }
+
+
+@action("ec2")
+def modify_availability_zone_group(region: Region, params: Json) -> Json:
+    group = params["GroupName"]
+    known = any(zone.group == group for zone in local_zones(region).values())
+    require(known, "InvalidParameterValue", f"Invalid zone group: [{group}]")
+    message = "Contact AWS Support to opt out of a zone group."
+    require(params["OptInStatus"] == "opted-in", "InvalidParameterValue", message)
+    region.tables["opted-in"][group] = {}
+    return {"Return": True}
 
 
 @action("ec2")

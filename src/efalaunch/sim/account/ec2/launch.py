@@ -106,7 +106,7 @@ def _validate(region: Region, params: Json) -> _Order:
         f"Your requested instance type ({name}) is not supported in your requested Availability "
         f"Zone ({zone})."
     )
-    require(zone in catalog.offerings(region.name)[name], "Unsupported", message)
+    require(zone in catalog.zones_offering(region, name), "Unsupported", message)
     group = _placement_group(region, placement, info, zone)
     demand = admission.Demand(info, zone, slots, admission.read_market(params, info), group)
     tags = tags_by_kind(region, params, *_TAGGABLE)
@@ -207,7 +207,7 @@ def _new_instance(region: Region, order: _Order, reservation: Json | None) -> Js
         ),
         "Placement": {
             "AvailabilityZone": demand.zone,
-            "AvailabilityZoneId": catalog.zones(region.name)[demand.zone],
+            "AvailabilityZoneId": catalog.zone_ids(region)[demand.zone],
             "GroupName": group.get("GroupName", ""),
             "GroupId": group.get("GroupId"),
             "Tenancy": "default",

@@ -195,7 +195,7 @@ def create_subnet(region: Region, params: Json) -> Json:
     require(
         not clash, "InvalidSubnet.Conflict", f"The CIDR '{block}' conflicts with another subnet"
     )
-    zones = catalog.zones(region.name)
+    zones = catalog.zone_ids(region)
     named = params.get("AvailabilityZone") or params.get("AvailabilityZoneId") or min(zones)
     zone = catalog.zone_name(region, named)
     fields = {
