@@ -152,3 +152,12 @@ def test_a_peer_that_leaves_a_finished_test_is_no_error(diagnose):
     log = row(GIB, 400) + warn("socketProgress: Connection closed by remote peer gpu-1<4100>")
     assert ids(diagnose(log), "error") == ["peer-exited"]
     assert ids(diagnose(log + FOOTER), "error") == []
+
+
+def test_a_split_test_on_half_of_the_nics_is_judged_against_half_the_ceiling(diagnose):
+    table = rank_list(2, split=True) + HEADER + row(1 << 30, 23, factor=1) + FOOTER
+    assert ids(diagnose(host(0) + table, type="p5.48xlarge")) == ["low-bandwidth"]
+    paired = host(0)
+    for gpu in (1, 3, 5, 7):
+        paired = paired.replace(f"Libfabric/{gpu}/", f"Libfabric/{gpu - 1}/")
+    assert ids(diagnose(paired + table, type="p5.48xlarge")) == ["nics-shared"]

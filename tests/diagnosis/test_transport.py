@@ -169,3 +169,13 @@ def test_a_log_is_cited_by_the_name_given_and_its_proof_can_be_bare(tmp_path):
     assert reading.findings[0].evidence[0].startswith("nodes/n.log:1: gpu-0:")
     assert reading.hosts["n"].proof[0] == info("NET/OFI Initializing aws-ofi-nccl 1.16.3").strip()
     assert read_log(path, "n").hosts["n"].proof[0].startswith(f"{path}:5: gpu-0:")
+
+
+def test_every_channel_is_counted_with_its_device(diagnose):
+    routes = ("0/GDRDMA", "2(1)/GDRDMA", "2(1)/GDRDMA/Shared", "14")
+    lines = [info(f"Channel 00/0 : 0[0] -> 8[0] [send] via NET/Libfabric/{r}") for r in routes]
+    glued = lines[0].rstrip() + lines[3]
+    log = "".join(f"12:00:{n} {line}" for n in range(5) for line in (*lines, glued))
+    evidence = diagnose(log).hosts["gpu-0"]
+    assert (evidence.net_channels, evidence.gdr_channels) == (30, 20)
+    assert evidence.net_devices == {0, 2, 14}

@@ -30,7 +30,6 @@ _TABLE_LINES = {
     "Out of bounds values": TableReader.on_out_of_bounds,
     "Avg bus bandwidth": TableReader.on_average,
 }
-_MAX_ROUTINE_LINES = 100_000
 _REPEATED = re.compile(r"\[repeated (\d{1,6})x across cluster\]")
 
 
@@ -91,9 +90,8 @@ class Collector:
             seen.saw_nccl = seen.saw_nccl or b"NCCL INFO" in data or b"NCCL WARN" in data
             for message, keys in scanner.messages(piece, repeats):
                 self._dispatch(message, [routes[key] for key in keys])
-            if len(repeats.counts) > _MAX_ROUTINE_LINES:
+            if repeats.channels.full:
                 self._count_channels(repeats)
-                repeats = Repeats()
         self._count_channels(repeats)
         seen.tables.end_file()
         if piece:
@@ -111,12 +109,10 @@ class Collector:
 
     def _count_channels(self, repeats: Repeats) -> None:
         """Channels are the only routine lines whose number matters."""
-        for (key, who, _, rest), (count,) in repeats.counts.items():
-            word, _colon, pid = who.decode(errors="replace").rpartition(":")
-            if key == 0 and count and pid.isdecimal() and b"/" in rest:
-                process = self.seen.process_named(word, pid)
-                process.net_channels += count
-                process.gdr_channels += count * (b"/GDRDMA" in rest)
+        for repeat in repeats.channels.take_repeats():
+            process = self.seen.process_named(repeat.word, repeat.pid)
+            process.net_channels += repeat.times
+            process.gdr_channels += repeat.times * repeat.gdr
 
     def _match(self, message: Message, candidates: list[int]) -> None:
         table = signatures()

@@ -9,8 +9,8 @@ from efalaunch.diagnosis.observations import UNNAMED
 from efalaunch.diagnosis.tables import Table
 from efalaunch.model.hardware import Hardware
 
-#: Shares of the ceiling. Published four-node results reach 91-94% of the line rate.
-WARN_BELOW, FAIL_BELOW = 0.8, 0.7
+#: Shares of the ceiling. Published results of healthy nodes reach 80-94% of the line rate.
+WARN_BELOW, FAIL_BELOW = 0.78, 0.7
 _GIB = 1 << 30
 _RINGS = ("all_reduce", "all_gather", "reduce_scatter")
 
@@ -35,6 +35,9 @@ def _bandwidth(table: Table, hardware: Hardware, job: Job) -> Iterator[Claim]:
     if ceiling is None or max(row.size for row in table.rows) < large_enough:
         yield claim("bandwidth-not-judged", UNNAMED, [table.peak_line])
         return
+    if _shares_nics(table, hardware, job):
+        ceiling /= 2
+        yield claim("nics-shared", UNNAMED, [table.peak_line])
     share = (table.peak_busbw or 0) / ceiling
     if share < WARN_BELOW:
         detail = (
@@ -45,6 +48,13 @@ def _bandwidth(table: Table, hardware: Hardware, job: Job) -> Iterator[Claim]:
         failed = share < FAIL_BELOW and hardware.gpudirect
         found = claim("low-bandwidth", UNNAMED, [table.peak_line], detail)
         yield replace(found, severity="error" if failed else "warning")
+
+
+def _shares_nics(table: Table, hardware: Hardware, job: Job) -> bool:
+    """Whether every group has one GPU a node, and NCCL gave each two of those GPUs one NIC."""
+    used = {len(host.net_devices) for host in job.hosts.values() if host.net_devices}
+    groups = len({rank.group for rank in table.ranks})
+    return groups == hardware.gpus <= hardware.efa_devices and used == {hardware.gpus / 2}
 
 
 def _full_nodes(table: Table, hardware: Hardware, job: Job) -> int:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from efalaunch.diagnosis.channels import CHANNEL_KEY
 from efalaunch.diagnosis.observations import (
     MAX_PROCESSES,
     MAX_VALUES,
@@ -14,7 +15,6 @@ from efalaunch.diagnosis.observations import (
 )
 from efalaunch.diagnosis.scanner import Message
 
-CHANNEL_KEY = " via NET/"
 #: Lines that every process logs, often many times; see Scanner.
 PROCESS_KEYS = (
     CHANNEL_KEY, "Using network ", " nNodes ", "Init START", "Init COMPLETE", "threadThresholds",
@@ -76,8 +76,10 @@ def _channel(seen: Observations, message: Message, match: re.Match[str]) -> None
     process = seen.process(message)
     _use_network(process, match[1], message)
     process.net_channels += 1
-    process.gdr_channels += bool(match[2])
-    process.host.note("gdr channel" if match[2] else "plain channel", "", message)
+    process.gdr_channels += bool(match[3])
+    process.host.note("gdr channel" if match[3] else "plain channel", "", message)
+    if match[2]:
+        process.host.net_devices.add(int(match[2]))
 
 
 def _provider(seen: Observations, message: Message, match: re.Match[str]) -> None:
@@ -182,6 +184,7 @@ _PROVIDER = (
     r"Selected [Pp]rovider is (efa|tcp|sockets|[A-Za-z]\w{0,29})"
     r"(?:[^(]{0,120}\(found (\d{1,4}) nics)?"
 )
+_CHANNEL = rf" via NET/{_NETWORK}(?:/|(?<=/Socket))(?:(\d{{1,3}})[\d()]*(/GDRDMA)?)?"
 _RANKS = r"rank (\d{1,7}) nranks (\d{1,7}) cudaDev()"
 _VERSION_TUPLE = r"NCCL version(?: is)?:? +\((\d{1,3}), (\d{1,3}), (\d{1,3})\)"
 _PLUGIN_FAILURE_KEYS = (
@@ -194,7 +197,7 @@ _PLUGIN_FAILURE_KEYS = (
 )
 
 FACTS = (
-    Fact(CHANNEL_KEY, rf" via NET/{_NETWORK}(?:/|(?<=/Socket))(?:[\d()]+(/GDRDMA))?", _channel),
+    Fact(CHANNEL_KEY, _CHANNEL, _channel),
     Fact("Using network ", rf"(?:INFO +|^ *)Using network (?!plugin){_NETWORK}", _network),
     Fact("ternal Network ", rf"Using (?:in|ex)ternal Network {_NETWORK}", _network),
     Fact("Selected Provider is ", _PROVIDER, _provider),

@@ -40,6 +40,8 @@ class HostEvidence:
     peer_instance_ids: tuple[str, ...] = ()
     #: The first line of each kind that proves EFA.
     proof: tuple[str, ...] = ()
+    #: The numbers of the network devices that its channels use.
+    net_devices: frozenset[int] = frozenset()
 
     def to_json(self) -> dict[str, Any]:
         """The published form."""
@@ -83,6 +85,7 @@ def evidence_of(host: Host, seen: Observations, bare_proof: bool = False) -> Hos
         libfabric_version=next(iter(host.said("libfabric")), None),
         peer_instance_ids=tuple(host.said("peer")),
         proof=tuple(dict.fromkeys(lines)) if transport == "efa" else (),
+        net_devices=frozenset(host.net_devices),
     )
 
 

@@ -45,6 +45,7 @@ class Host:
     ranks: int = 0
     #: The highest GPU index that it logged from.
     top_device: int = 0
+    net_devices: set[int] = field(default_factory=set)
 
     def note(self, kind: str, value: str, message: Message) -> None:
         """Remember the first line that gives this value."""

@@ -5,14 +5,15 @@ from collections.abc import Iterator, Sequence
 
 import hyperscan
 
+from efalaunch.diagnosis.channels import Channels
 from efalaunch.diagnosis.citation import Citation, cite
 from efalaunch.diagnosis.origin import STAMP, last_message_start
 
 #: How much of an overlong line is read before and after a key.
 _BEFORE, _AFTER = 2048, 4096
-_NEWLINE, _BRACKET = b"\n["
+_NEWLINE, _COLON = b"\n:"
 
-_MAX_SPELLINGS = 30_000
+_MAX_KNOWN = 100_000
 
 
 class Piece:
@@ -52,38 +53,12 @@ class Message:
 
 
 class Repeats:
-    """Counts the routine lines of a log, beyond the first of each kind from each process."""
+    """Knows the routine lines of a log that have been read once."""
 
     def __init__(self) -> None:
-        #: By key, `host:pid`, GPU and the text after the key. A list of one is a mutable count.
-        self.counts: dict[tuple[int, bytes, int, bytes], list[int]] = {}
-        #: The same counts by a line's exact start and end, which is quicker to look up.
-        self.spellings: dict[bytes, list[int]] = {}
-
-    def count(self, key: int, prefix: bytes, rest: bytes) -> bool:
-        """Count a line if it is a repeat. `prefix` is as in `\\n3: host:pid:tid [0`."""
-        if len(prefix) < 3 or prefix[-2] != _BRACKET or b"\r" in rest:
-            return False
-        who = prefix[1:].rpartition(b":")[0].rpartition(b" ")[2]
-        kind = (key, who, prefix[-1], rest if key else rest.translate(None, b"0123456789"))
-        count = self.counts.get(kind)
-        if count is None:
-            self.counts[kind] = [0]
-            return False
-        count[0] += 1
-        if not key:
-            if len(self.spellings) > _MAX_SPELLINGS:
-                self.spellings.clear()
-            self.spellings[prefix + rest] = count
-        return True
-
-    def said_before(self, key: int, prefix: bytes, message: bytes) -> bool:
-        """Whether any process of this host has logged this message."""
-        kind = (key, prefix.rsplit(b":", 2)[0].rpartition(b" ")[2], 0, message)
-        known = kind in self.counts
-        if not known and prefix[-2:-1] == b"[":
-            self.counts[kind] = [0]
-        return known
+        self.channels = Channels()
+        #: A key, who logged it, and what followed.
+        self.known: set[tuple[int, bytes, bytes]] = set()
 
 
 class Scanner:
@@ -98,15 +73,15 @@ class Scanner:
     ) -> None:
         """Keys are numbered in order, literals first; a later key is any of several patterns.
 
-        The first keys mark routine lines. The first `per_process` need reading once for each
-        process and text after the key (after key 0, digits make no difference). The next
+        The first keys mark routine lines, and the very first is that of channels. The first
+        `per_process` need reading once for each process and text after the key. The next
         `per_host` need reading once for each host and message.
         """
         self._per_process, self._routine = per_process, per_process + per_host
         # Two databases compile ten times faster than one, which matters for a small log.
         self._literals, self._patterns = hyperscan.Database(), hyperscan.Database()
         self._literals.compile(
-            [key.encode() for key in literals], list(range(len(literals))), literal=True
+            [key.encode() for key in literals[1:]], list(range(1, len(literals))), literal=True
         )
         numbers = {p: n for n, group in enumerate(patterns, len(literals)) for p in group}
         self._patterns.compile([p.encode() for p in numbers], list(numbers.values()))
@@ -115,39 +90,43 @@ class Scanner:
     def messages(self, piece: Piece, repeats: Repeats) -> Iterator[tuple[Message, list[int]]]:
         """Each message on a line that holds keys, with the keys of that line.
 
-        A routine line is yielded once, and after that only counted in `repeats`.
+        A routine line is yielded once. Further channel lines are counted in `repeats`.
         """
-        data, routine = piece.data, self._routine
-        find, rfind, spelt = data.find, data.rfind, repeats.spellings.get
-        hits = self._hits(data)
+        data, routine, known = piece.data, self._routine, repeats.known
+        find, rfind = data.find, data.rfind
+        hits = self.hits(data)
+        hits += ((end, 0) for end in repeats.channels.unread(data))
+        hits.sort()
+        if len(known) > _MAX_KNOWN:
+            known.clear()
         stop = 0
         for index, (end, key) in enumerate(hits):
             if end <= stop:
                 continue
             # Most of a large log's time goes here, so the usual path calls no Python function.
             if (
-                key < routine
+                0 < key < routine
                 and (before := rfind(_NEWLINE, end - 512, end)) >= 0
                 and (after := find(_NEWLINE, end, end + 128)) > 0
                 and (stamp := rfind(b"] NCCL I", before, end)) > 0
+                and (thread := rfind(_COLON, before, stamp)) > 0
             ):
-                prefix, rest = data[before:stamp], data[end:after]
-                if not key and (count := spelt(prefix + rest)):
-                    count[0] += 1
+                if key < self._per_process:
+                    kind = (key, data[before + 1 : thread].rpartition(b" ")[2], data[end:after])
+                else:
+                    host = data[before + 1 : thread].rpartition(b":")[0].rpartition(b" ")[2]
+                    kind = (key, host, data[stamp:after])
+                if kind in known:
                     continue
-                if key >= self._per_process:
-                    if repeats.said_before(key, prefix, data[stamp:after]):
-                        continue
-                elif repeats.count(key, prefix, rest):
-                    continue
+                known.add(kind)
             start, stop = _extent(data, end, stop)
             found = _keys_until(hits, index, stop)
             for part in data[start:stop].decode(errors="replace").split("\r"):
                 for message in _split(piece, start, part):
                     yield message, found
 
-    def _hits(self, data: bytes) -> list[tuple[int, int]]:
-        """Where each key ends, and its number, in order."""
+    def hits(self, data: bytes) -> list[tuple[int, int]]:
+        """Where each key but the channels' ends, and its number."""
         hits: list[tuple[int, int]] = []
 
         def record(key: int, _start: int, end: int, _flags: int, _context: object) -> None:
@@ -156,7 +135,6 @@ class Scanner:
         with self._lock:
             self._literals.scan(data, match_event_handler=record)
             self._patterns.scan(data, match_event_handler=record)
-        hits.sort()
         return hits
 
 
