@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from efalaunch.diagnosis.hosts import HostEvidence
 from efalaunch.diagnosis.tables import Half, Rank, Row, Table
 from efalaunch.jobs.job import JobRecord
 from efalaunch.model.hardware import KNOWN_HARDWARE
@@ -86,3 +87,39 @@ def test_a_users_floor_for_one_gpu_keeps_its_meaning():
 def test_another_split_or_more_than_the_network_carries_proves_nothing(mask, printed):
     result = judged(printed, mask)
     assert (result.status, result.finding.id) == ("unproven", "test-unreadable")
+
+
+def log(devices, nics=16):
+    return HostEvidence("efa", nic_counts=frozenset([nics]), net_devices=frozenset(devices))
+
+
+SHARED, WHOLE = log([0, 2, 4, 6]), log(range(8))
+
+
+@pytest.mark.parametrize("thresholds", [Thresholds(), Thresholds(floors={"pair": 39})])
+def test_two_gpus_on_one_device_are_inconclusive_and_not_slow(thresholds):
+    result = judged(23, 7, thresholds=thresholds, logs=[SHARED, SHARED])
+    assert (result.status, result.finding.id, result.finding.unproven) == (
+        "ok",
+        "nics-shared",
+        True,
+    )
+    assert (result.busbw, result.floor.fail, result.ceiling) == (23, 19.5, 25)
+
+
+@pytest.mark.parametrize(
+    ("printed", "mask", "hardware", "logs"),
+    [
+        (18, 7, P5EN, [SHARED, SHARED]),
+        (35, 7, P5EN, [SHARED, SHARED]),
+        (46, 6, P5EN, [SHARED, SHARED]),
+        (23, 7, P5EN, [WHOLE, WHOLE]),
+        (23, 7, P5EN, [WHOLE, SHARED]),
+        (23, 7, P5EN, [log([0, 1, 2, 3], nics=8)] * 2),
+        (23, 7, P5EN, []),
+        (3, 7, KNOWN_HARDWARE["p4d.24xlarge"], [log([0, 1, 2, 3], nics=4)] * 2),
+    ],
+)
+def test_what_shared_devices_do_not_explain_is_slow(printed, mask, hardware, logs):
+    result = judged(printed, mask, hardware=hardware, logs=logs)
+    assert (result.status, result.finding.id) == ("slow", "bandwidth-low")

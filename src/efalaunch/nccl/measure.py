@@ -10,7 +10,7 @@ from efalaunch.model.findings import Finding
 from efalaunch.model.hardware import Hardware
 from efalaunch.model.record import Row, TestStatus
 from efalaunch.nccl.catalog import Benchmark, ceiling, width_factor
-from efalaunch.nccl.split import per_gpu, width_of
+from efalaunch.nccl.split import per_gpu, shared_devices, width_of
 from efalaunch.nccl.thresholds import Floor, Thresholds
 from efalaunch.util.durations import format_duration
 from efalaunch.util.text import plural
@@ -74,6 +74,9 @@ def measure(
         ]
     floor = thresholds.floor(benchmark, hardware, len(job.nodes), job.bandwidth_share)
     most = ceiling(benchmark, hardware, len(job.nodes))
+    shared = benchmark.split and len(tables) == 1 and shared_devices(tables[0], [*logs], hardware)
+    if shared and floor and most:
+        floor, most = replace(floor, fail=floor.fail / 2, warn=floor.warn / 2), most / 2
     wrong = next((table for table in tables if table.wrong_rows or table.out_of_bounds), None)
     if wrong:
         summary = f"The {job.name} test computed wrong values."
@@ -94,6 +97,8 @@ def measure(
         )
     else:
         result = _against_floor(job, tables[0], floor)
+        if shared and result.status == "ok":
+            result = replace(result, finding=_half_measured(job, tables[0]))
     return replace(
         result,
         peak_busbw=tables[0].peak_busbw if tables else None,
@@ -149,6 +154,21 @@ def _against_floor(job: JobRecord, table: Table, floor: Floor | None) -> Measure
         f"{floor.fail:.1f}."
     )
     return Measurement("slow", _error(job, "bandwidth-low", summary, remedy, evidence), row.busbw)
+
+
+def _half_measured(job: JobRecord, table: Table) -> Finding:
+    return Finding(
+        id="nics-shared",
+        severity="warning",
+        summary="NCCL put two GPUs on each network device that it used in the split tests. That "
+        "halves their figures, and leaves the other devices unmeasured.",
+        remedy="Run verify again, without NCCL_ALGO in --env. If it recurs, use an NCCL before "
+        "2.30.7.",
+        nodes=job.nodes,
+        evidence=(f"{job.id}: {table.rows[-1].busbw:.2f} GB/s for each GPU",),
+        action="retest",
+        unproven=True,
+    )
 
 
 def _rows(table: Table) -> tuple[Row, ...]:
