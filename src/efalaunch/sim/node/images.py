@@ -139,6 +139,6 @@ def read_image(name: str) -> Image:
             torch=Torch("opt/pytorch", python, version, cuda, own),
         )
     base = Image(system)
-    if nccl := re.search(r"NCCL (\d+\.\d+\.\d+)", name):
-        return replace(base, toolkits=tuple((cuda, nccl[1]) for cuda, _ in base.toolkits))
+    if named := re.search(r"NCCL (\d+\.\d+\.\d+)", name):
+        return replace(base, toolkits=tuple((cuda, named[1]) for cuda, _ in base.toolkits))
     return base
