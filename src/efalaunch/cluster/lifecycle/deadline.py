@@ -248,36 +248,6 @@ def _record(aws: Aws, nodes: Sequence[Node], deadline: datetime | None) -> None:
         set_tag(aws, [node.instance_id or "" for node in nodes], tags.DEADLINE_CONFIRMED, value)
 
 
-def check_armed(shell: Shell, cluster: Cluster, names: Sequence[str]) -> list[Finding]:
-    """Warn of nodes whose first boot did not arm the deadline.
-
-    It only looks: arming them here could undo a change that `ttl` has made since the launch.
-    """
-    if cluster.deadline is None:
-        return []
-    script = f"""\
-# check the deadline
-root={NODE_ROOT}
-grep -qsx '[0-9]* {_NONE}' "$root/etc/efalaunch/deadline" ||
-  systemctl is-active efalaunch-deadline.timer
-"""
-    answers = fan_out(lambda name: run_repeatable(shell, name, script, _TIMEOUT), names)
-    unarmed = tuple(name for name, outcome in answers.items() if not outcome.ok)
-    if not unarmed:
-        return []
-    summary = f"The deadline is not confirmed on {name_list(unarmed)}, which may bill on past it."
-    remedy = f"Set it again with `efalaunch ttl {cluster.name} DURATION`."
-    return [
-        Finding(
-            id="deadline-unconfirmed",
-            severity="warning",
-            summary=summary,
-            remedy=remedy,
-            nodes=unarmed,
-        )
-    ]
-
-
 def _change_on_nodes(
     shell: Shell, nodes: Sequence[Node], deadline: datetime | None
 ) -> dict[str, str]:
