@@ -9,6 +9,20 @@ from tests.sim.nodes import OLD, eventually
 
 rig = nodes.rig
 
+#: What systemctl prints and returns. tests/real holds the real one to the same table.
+SYSTEMCTL = [
+    ("is-active nosuch", "inactive", 4),
+    ("is-enabled nosuch", "not-found", 4),
+    ("status nosuch", "Unit nosuch.service could not be found.", 4),
+    ("start nosuch", "Failed to start nosuch.service: Unit nosuch.service not found.", 5),
+    ("restart nosuch", "Failed to restart nosuch.service: Unit nosuch.service not found.", 5),
+    ("stop nosuch", "Failed to stop nosuch.service: Unit nosuch.service not loaded.", 5),
+    ("enable nosuch", "Failed to enable unit: Unit nosuch.service does not exist", 1),
+    ("disable nosuch", "Failed to disable unit: Unit nosuch.service does not exist", 1),
+    ("list-jobs --no-legend nosuch.service", "", 0),
+    ("is-active", "Too few arguments.", 1),
+]
+
 
 def install(box, timer, command="/bin/sh -c 'echo rang >>etc/rings'"):
     units = box.root / "etc/systemd/system"
@@ -46,7 +60,7 @@ def test_a_timer_repeats_until_it_is_stopped(rig):
     eventually(lambda: rings(box) >= 3)
     result = box.run(f"sudo systemctl disable --now job.timer; {states}")
     assert result.out == "inactive\ndisabled\n"
-    assert box.run("systemctl list-timers").out == ""
+    assert "0 timers listed." in box.run("systemctl list-timers").out
 
 
 def test_only_an_enabled_timer_survives_a_reboot(rig):
@@ -112,3 +126,15 @@ def test_systemd_run_makes_a_timer(rig):
     box.run("sudo systemd-run --on-active=100ms sh -c 'echo $USER >etc/rings'")
     eventually(lambda: rings(box))
     assert (box.root / "etc/rings").read_text() == "root\n"
+
+
+def test_it_answers_in_the_words_of_the_real_one(rig):
+    box = rig.boot()
+    for command, words, code in SYSTEMCTL:
+        result = box.run(f"sudo systemctl {command}")
+        assert ((result.out + result.err).strip(), result.code) == (words, code)
+    install(box, "OnActiveSec=1h")
+    box.run("sudo systemctl enable --now job.timer")
+    assert "Active: active (waiting)" in box.run("systemctl status job.timer").out
+    row = box.run("systemctl list-timers --no-legend 'job*'").out
+    assert row.split()[-4:] == ["-", "-", "job.timer", "job.service"]

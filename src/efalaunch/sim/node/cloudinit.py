@@ -6,8 +6,11 @@ import gzip
 import subprocess
 import time
 import zlib
+from pathlib import Path
 
 from efalaunch.sim.node.node import Node
+
+_BOOTHOOK = b"#cloud-boothook"
 
 
 def install_login_key(node: Node) -> None:
@@ -20,16 +23,15 @@ def install_login_key(node: Node) -> None:
 
 
 def shell_parts(user_data: bytes) -> list[bytes]:
-    """The scripts in user data, which may be one script or MIME parts, each perhaps gzipped."""
+    """The scripts and boothooks in user data: one, or MIME parts, each perhaps gzipped."""
     if user_data.startswith(b"\x1f\x8b"):
         try:
             user_data = gzip.decompress(user_data)
         except (OSError, EOFError, zlib.error):
             return []
-    if user_data.startswith(b"#!"):
-        return [user_data]
-    if user_data.startswith(b"#cloud-boothook"):
-        return [user_data.partition(b"\n")[2]]
+    if user_data.startswith((b"#!", _BOOTHOOK)):
+        # cloud-init cannot write out a part that is not UTF-8.
+        return [user_data] if user_data.decode(errors="ignore").encode() == user_data else []
     if b"mime-version:" not in user_data[:4096].lower():
         return []
     bodies = [part.get_payload(decode=True) for part in email.message_from_bytes(user_data).walk()]
@@ -41,32 +43,41 @@ def shell_parts(user_data: bytes) -> list[bytes]:
     ]
 
 
-def run_user_data(node: Node) -> None:
-    """Run the scripts that know of EFALAUNCH_NODE_ROOT. Others would act on the real machine."""
+def run_user_data(node: Node, *, first: bool) -> None:
+    """Run the boothooks, and at the first boot the scripts. Only a script's failure is an error."""
     folder = node.root / "var/lib/cloud/instance"
-    (folder / "user-data.txt").write_bytes(node.machine.user_data)
-    failed = False
-    with (node.root / "var/log/cloud-init-output.log").open("ab", buffering=0) as log:
-        for number, script in enumerate(shell_parts(node.machine.user_data), 1):
-            path = folder / f"part-{number:03}"
-            path.write_bytes(script)
-            if b"EFALAUNCH_NODE_ROOT" not in script:
-                log.write(f"Not run on a simulated node: {path.name}\n".encode())
-                continue
-            first = script.partition(b"\n")[0].decode(errors="replace")
-            interpreter = first[2:].split() if first.startswith("#!") else ["/bin/sh"]
-            status = 1
-            with contextlib.suppress(OSError):
-                status = node.processes.start(
-                    [*interpreter, str(path)],
-                    node.root_environment,
-                    cwd=node.root,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                ).wait()
-            failed |= status != 0
-    (folder / "status").write_text("error\n" if failed else "done\n")
+    parts = list(enumerate(shell_parts(node.machine.user_data), 1))
+    for number, part in parts:
+        if part.startswith(_BOOTHOOK):
+            _run(node, folder / f"part-{number:03}", part.removeprefix(_BOOTHOOK).lstrip())
+    if first:
+        (folder / "user-data.txt").write_bytes(node.machine.user_data)
+        scripts = [(number, part) for number, part in parts if not part.startswith(_BOOTHOOK)]
+        statuses = [_run(node, folder / f"part-{number:03}", part) for number, part in scripts]
+        (folder / "status").write_text("error\n" if any(statuses) else "done\n")
+
+
+def _run(node: Node, path: Path, script: bytes) -> int:
+    """Run a script if it knows of EFALAUNCH_NODE_ROOT. Others would act on the real machine."""
+    with (
+        contextlib.suppress(OSError),
+        (node.root / "var/log/cloud-init-output.log").open("ab", buffering=0) as log,
+    ):
+        path.write_bytes(script)
+        if b"EFALAUNCH_NODE_ROOT" not in script:
+            log.write(f"Not run on a simulated node: {path.name}\n".encode())
+            return 0
+        first = script.partition(b"\n")[0].decode(errors="replace")
+        interpreter = first[2:].split() if first.startswith("#!") else ["/bin/sh"]
+        return node.processes.start(
+            [*interpreter, str(path)],
+            node.root_environment,
+            cwd=node.root,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        ).wait()
+    return 1
 
 
 def console_text(node: Node, *, new_keys: bool) -> str:

@@ -164,15 +164,17 @@ class NodeHost:
         threading.Thread(target=self._start_services, args=(node, boot, first), daemon=True).start()
 
     def _start_services(self, node: Node, boot: int, first: bool) -> None:
-        if first:
-            user_data = threading.Thread(target=cloudinit.run_user_data, args=(node,), daemon=True)
+        if not first:
+            node.systemd.start_enabled()
+        if node.provisioned:
+            run = partial(cloudinit.run_user_data, node, first=first)
+            user_data = threading.Thread(target=run, daemon=True)
             user_data.start()
             user_data.join(_USER_DATA_SECONDS)
+        if first:
             mishaps.booted(node)
         if node.boots == boot:
             node.console += cloudinit.console_text(node, new_keys=first or not node.provisioned)
-            if not first:
-                node.systemd.start_enabled()
             node.settled.set()
 
     def _shut_down(self, node: Node, restart: bool) -> None:

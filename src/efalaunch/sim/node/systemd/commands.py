@@ -4,10 +4,10 @@ import contextlib
 import getopt
 import re
 import shlex
-import time
 from collections.abc import Callable
 
 from efalaunch.sim.node.calls import Call, ExitError
+from efalaunch.sim.node.systemd import listings
 from efalaunch.sim.node.systemd.manager import FABRIC_MANAGER, Systemd
 from efalaunch.sim.node.systemd.units import Unit
 
@@ -81,13 +81,13 @@ def systemctl(call: Call) -> int:
         return power(call, verb)
     control = _Systemctl(call, options)
     if verb in ("list-units", "list-timers", "list-jobs"):
-        return control.listing(verb)
+        return control.listing(verb, given)
     if verb == "daemon-reload":
         _need_root(call, "reload daemon")
         call.node.systemd.reload()
         return 0
     if verb not in control.queries | control.changes:
-        raise ExitError(1, f"Unknown command verb {verb}.")
+        raise ExitError(1, f"Unknown command verb '{verb}'.")
     if not names:
         raise ExitError(1, "Too few arguments.")
     if verb in control.queries:
@@ -117,12 +117,10 @@ class _Systemctl:
             "disable": self._disable,
         }
 
-    def listing(self, verb: str) -> int:
-        for name, state in list(self._systemd.states.items()):
-            if verb == "list-units" and state != "inactive":
-                self._say(f"{name} loaded {state}")
-            elif verb == "list-timers" and name in self._systemd.next_elapse:
-                self._say(f"{self._next(name)} {name}")
+    def listing(self, verb: str, patterns: list[str]) -> int:
+        legend = "--no-legend" not in self._flags
+        for line in listings.listing(self._systemd, verb, patterns, legend=legend):
+            self._say(line)
         return 0
 
     def _say(self, line: str) -> None:
@@ -133,8 +131,9 @@ class _Systemctl:
         self._systemd.start(name, wait="--no-block" not in self._flags)
 
     def _restart(self, name: str) -> None:
-        with contextlib.suppress(ExitError):
-            self._systemd.stop(name)
+        if not self._file_state(name):
+            raise ExitError(5, f"Failed to restart {name}: Unit {name} not found.")
+        self._systemd.stop(name)
         self._start(name)
 
     def _file_state(self, name: str) -> str:
@@ -147,7 +146,7 @@ class _Systemctl:
     def _with_file(self, name: str, verb: str) -> Unit:
         unit = self._systemd.unit(name)
         if not (unit and (self._systemd.folder / name).exists()):
-            raise ExitError(1, f"Failed to {verb} unit: Unit file {name} does not exist.")
+            raise ExitError(1, f"Failed to {verb} unit: Unit {name} does not exist")
         return unit
 
     def _enable(self, name: str) -> None:
@@ -157,7 +156,7 @@ class _Systemctl:
             link.parent.mkdir(exist_ok=True)
             with contextlib.suppress(FileExistsError):
                 link.symlink_to(folder / name)
-                self._call.err(f"Created symlink {link} → {folder / name}.\n")
+                self._call.err(f"Created symlink '{link}' → '{folder / name}'.\n")
         self._systemd.reload()
         if "--now" in self._flags:
             self._start(name)
@@ -166,32 +165,24 @@ class _Systemctl:
         self._with_file(name, "disable")
         for link in list(self._systemd.folder.glob(f"*.wants/{name}")):
             link.unlink(missing_ok=True)
-            self._call.err(f"Removed {link}.\n")
+            self._call.err(f"Removed '{link}'.\n")
         self._systemd.reload()
         if "--now" in self._flags:
             self._systemd.stop(name)
 
     def _is_active(self, name: str) -> int:
         self._say(state := self._systemd.state(name))
-        return 0 if state == "active" else 3
+        return 0 if state == "active" else 3 if self._file_state(name) else 4
 
     def _is_enabled(self, name: str) -> int:
-        if not (state := self._file_state(name)):
-            message = f"Failed to get unit file state for {name}: No such file or directory"
-            raise ExitError(1, message)
-        self._say(state)
-        return int(state == "disabled")
+        self._say(state := self._file_state(name) or "not-found")
+        return {"disabled": 1, "not-found": 4}.get(state, 0)
 
     def _status(self, name: str) -> int:
         if not (file_state := self._file_state(name)):
             raise ExitError(4, f"Unit {name} could not be found.")
-        state = self._systemd.state(name)
-        self._say(f"● {name}\n     Loaded: loaded ({file_state})\n     Active: {state}")
-        return 0 if state == "active" else 3
-
-    def _next(self, name: str) -> str:
-        when = self._systemd.next_elapse.get(name)
-        return time.strftime("%a %Y-%m-%d %H:%M:%S UTC", time.gmtime(when)) if when else ""
+        self._say("\n".join(listings.status(self._systemd, name, file_state)))
+        return 0 if self._systemd.state(name) == "active" else 3
 
     def _show(self, name: str) -> int:
         properties = {
@@ -199,7 +190,7 @@ class _Systemctl:
             "LoadState": "loaded" if self._file_state(name) else "not-found",
             "ActiveState": self._systemd.state(name),
             "UnitFileState": self._file_state(name),
-            "NextElapseUSecRealtime": self._next(name),
+            "NextElapseUSecRealtime": listings.timestamp(self._systemd.next_elapse.get(name)),
         }
         asked = ",".join(text for flag, text in self._options if flag in ("-p", "--property"))
         for key, value in properties.items():

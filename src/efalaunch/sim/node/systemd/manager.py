@@ -38,7 +38,7 @@ class Systemd:
         #: When each unit was last started.
         self._started: dict[str, float] = {}
         #: When each timer last rang, and when it next will.
-        self._rang: dict[str, float] = {}
+        self.rang: dict[str, float] = {}
         self.next_elapse: dict[str, float] = {}
         self._running: dict[str, subprocess.Popen[bytes]] = {}
         self._shutdown: object = None
@@ -84,7 +84,7 @@ class Systemd:
                 return
             self.states[name] = "activating" if unit.last("Type") == "oneshot" else "active"
             self._started[name] = time.time()
-            for timer in [timer for timer in self._rang if self.state(timer) == "active"]:
+            for timer in [timer for timer in self.rang if self.state(timer) == "active"]:
                 self._schedule(timer)
         service = threading.Thread(target=self._run_service, args=(unit,), daemon=True)
         service.start()
@@ -146,7 +146,7 @@ class Systemd:
             raise ExitError(1, f"Failed to start {name}: Unit {name} has a bad unit file setting.")
         self.states[name] = "active"
         self._started[name] = now
-        self._rang.setdefault(name, 0)
+        self.rang.setdefault(name, 0)
         if timer.flag("Persistent") and not (self._stamps / name).exists():
             self._stamp(name, now)
         self._schedule(name)
@@ -177,7 +177,7 @@ class Systemd:
             ("OnUnitActiveSec", self._started.get(timer.service)),
         ):
             moments += [base + span for span in timer.spans(setting)] if base else []
-        if coming := [moment for moment in moments if moment > self._rang[name]]:
+        if coming := [moment for moment in moments if moment > self.rang[name]]:
             self.next_elapse[name] = min(coming)
             self._alarms.at(min(coming), partial(self._ring, timer, min(coming)))
 
@@ -185,7 +185,7 @@ class Systemd:
         with self._lock, contextlib.suppress(ExitError, OSError):
             if not self._current() or self.next_elapse.get(timer.name) != when:
                 return
-            self._rang[timer.name] = max(time.time(), when)
+            self.rang[timer.name] = max(time.time(), when)
             if timer.flag("Persistent"):
                 self._stamp(timer.name, time.time())
             self._schedule(timer.name)
