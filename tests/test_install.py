@@ -14,6 +14,17 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 ACCEPT = "efalaunch accept --type p5.48xlarge --count 2 --level quick --json"
+#: Help loads no heavy library, and the constructs say what they lack.
+LIGHT = """
+import sys
+from efalaunch.cli.main import build_app
+build_app()(["--help"], standalone_mode=False)
+assert not {"awscrt", "boto3", "paramiko", "pydantic"} & set(sys.modules)
+try:
+    import efalaunch.cdk
+except ImportError as error:
+    print(error)
+"""
 
 
 def run(*argv, cwd, env=None):
@@ -63,6 +74,8 @@ def test_the_base_install_is_small_and_has_neither_cdk_nor_moto(wheel, tmp_path)
     [packages] = tmp_path.glob("venv/lib/*/site-packages")
 
     assert "accept" in base.run("efalaunch --help")
+    (tmp_path / "light.py").write_text(LIGHT)
+    assert "efalaunch[cdk]" in base.run("python light.py")
     assert not {"aws_cdk", "infra", "jsii", "moto"} & {path.name for path in packages.iterdir()}
     assert sum(path.stat().st_size for path in packages.rglob("*") if path.is_file()) < 120e6
 
@@ -74,6 +87,49 @@ def test_accept_runs_from_a_wheel(from_wheel):
 def test_infra_deploy_needs_no_node(from_wheel):
     deployed = from_wheel.run("efalaunch-sim --bare -- efalaunch infra deploy --json", path="")
     assert json.loads(deployed)["change"] == "created"
+
+
+@pytest.mark.skipif(not shutil.which("node"), reason="the CDK needs Node")
+def test_the_constructs_install_and_compose_with_ordinary_cdk_code(wheel, tmp_path, monkeypatch):
+    monkeypatch.setenv("JSII_SILENCE_WARNING_END_OF_LIFE_NODE_VERSION", "20")
+    installation = Installation(tmp_path)
+    installation.install(f"efalaunch[cdk] @ {wheel.as_uri()}")
+    shutil.copy(ROOT / "tests/infra/composed_app.py", tmp_path / "app.py")
+    installation.run("python app.py", path=str(Path(shutil.which("node")).parent))
+
+    def resources(stack, kind):
+        template = json.loads((tmp_path / f"cdk.out/{stack}.template.json").read_text())
+        return {k: r for k, r in template["Resources"].items() if r["Type"].endswith(f"::{kind}")}
+
+    def ports_in(stack):
+        rules = resources(stack, "SecurityGroupIngress").values()
+        return sorted(rule["Properties"].get("FromPort", -1) for rule in rules)
+
+    assert ports_in("ours") == [-1, 22]
+    assert ports_in("storage") == [988]
+    assert ports_in("theirs") == [-1, 22, 5432]
+    for stack in ("ours", "theirs"):  # Whatever was connected, EFA's two ways out are as they were.
+        egress = resources(stack, "SecurityGroupEgress")
+        [to_self] = [
+            k for k, r in egress.items() if "DestinationSecurityGroupId" in r["Properties"]
+        ]
+        [to_world] = [rule for key, rule in egress.items() if key != to_self]
+        assert (to_world["Properties"]["CidrIp"], to_world["DependsOn"]) == ("0.0.0.0/0", [to_self])
+
+    [login] = resources("ours", "Instance").values()
+    assert login["Properties"]["SubnetId"]["Ref"].startswith("NetworkPrivate1")
+    assert any(name.startswith("NetworkNatRoutesOut") for name in login["DependsOn"])
+    [grant] = resources("ours", "Policy").values()
+    assert grant["Properties"]["Roles"][0]["Ref"].startswith("NodesRole")
+    [(policy_id, policy)] = resources("ours", "ManagedPolicy").items()
+    statements = policy["Properties"]["PolicyDocument"]["Statement"]
+    assert [len(s["Resource"]) for s in statements if s["Action"] == ["iam:PassRole"]] == [2]
+    roles = resources("ours", "Role").values()
+    assert [{"Ref": policy_id}] in [role["Properties"].get("ManagedPolicyArns") for role in roles]
+    [node] = resources("ours", "LaunchTemplate").values()
+    assert {"IamInstanceProfile", "SecurityGroupIds"} <= set(
+        node["Properties"]["LaunchTemplateData"]
+    )
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")

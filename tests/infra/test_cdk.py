@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.infra.templates import TEMPLATE
+from tests.infra.templates import TEMPLATE, assert_replaces_nothing, released
 from tests.simulator import Simulator
 
 ROOT = Path(__file__).parents[2]
@@ -57,6 +57,7 @@ def test_the_constructs_can_be_reused_and_cdk_nag_is_clean(tmp_path):
     counts = Counter(resource["Type"].split("::")[-1] for resource in own["Resources"].values())
     assert (counts["Subnet"], counts["NatGateway"], counts["SecurityGroupEgress"]) == (4, 1, 4)
     assert "Conditions" not in own
+    assert_replaces_nothing(released("own-app-1"), own)
 
 
 @pytest.mark.skipif(not CDK.exists(), reason="the CDK CLI is not installed; run `make setup`")

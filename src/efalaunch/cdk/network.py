@@ -227,14 +227,15 @@ class EfaNetwork(Construct):
             private_subnet_route_table_ids=[s.routes.table_id for s in self._private] or None,
             private_subnet_ipv4_cidr_blocks=[subnet.cidr for subnet in self._private] or None,
         )
-        # So that an instance placed in a subnet is not created before its way to the internet.
+        # An imported subnet would tell what waits for its way to the internet that it has one.
         for imported, own in zip(
             (*vpc.public_subnets, *vpc.private_subnets),
             (*self._public, *self._private),
             strict=True,
         ):
-            waits_for = cast(DependencyGroup, imported.internet_connectivity_established)
-            waits_for.add(own, own.routes.default)
+            for scope in (imported, vpc):
+                waits_for = cast(DependencyGroup, scope.internet_connectivity_established)
+                waits_for.add(own, own.routes.default)
         return vpc
 
     def _add_public_side(self, cidr: str) -> Routes:
