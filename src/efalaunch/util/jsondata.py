@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from efalaunch.errors import UsageError
-from efalaunch.util.text import read_text
+from efalaunch.util.text import read_bytes
 
 Value = TypeVar("Value")
 
@@ -34,7 +34,7 @@ _COMPLAINTS = {
 def read_json(path: Path, what: str, limit: int, remedy: str = AS_WRITTEN) -> Any:
     """The JSON in a file of at most `limit` bytes. `what` names the file in an error."""
     try:
-        return json.loads(read_text(path, what, limit))
+        return json.loads(read_bytes(path, what, limit))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid JSON: {error}.", remedy) from None
 
@@ -62,9 +62,9 @@ def to_data(value: object, clean: Callable[[str], str] | None = None) -> dict[st
     return data
 
 
-def to_bytes(value: object) -> bytes:
+def to_bytes(value: object, clean: Callable[[str], str] | None = None) -> bytes:
     """A dataclass as a JSON file's content."""
-    return json.dumps(to_data(value)).encode()
+    return json.dumps(to_data(value, clean)).encode()
 
 
 @cache

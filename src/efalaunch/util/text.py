@@ -14,12 +14,9 @@ _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\
 _CONTROLS = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "cp1252"),
+    *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
 )
 
 
@@ -30,18 +27,17 @@ def printable(text: str) -> str:
 
 def encoding_of(head: bytes) -> str:
     """The codec for a file that starts with these bytes."""
-    for mark, codec in _BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return codec
-    sample = head[:4096]
-    even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > len(sample) * 0.35 and min(even, odd) <= len(sample) * 0.02:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+    import chardet
+
+    found = chardet.detect(
+        head, max_bytes=len(head) or 1, include_encodings=_ENCODINGS, compat_names=False
+    )["encoding"]
+    # More than ASCII may follow a head that has nothing else.
+    return "utf-8" if found is None or found == "ascii" else found
 
 
-def read_text(path: Path, what: str, limit: int = MAX_TEXT_FILE_BYTES) -> str:
-    """A small file as clean text with LF line ends, however it was saved. `what` names it."""
+def read_bytes(path: Path, what: str, limit: int = MAX_TEXT_FILE_BYTES) -> bytes:
+    """A file of at most `limit` bytes. `what` names it in an error."""
     try:
         with expand_path(path).open("rb") as file:
             data = file.read(limit + 1)
@@ -54,11 +50,14 @@ def read_text(path: Path, what: str, limit: int = MAX_TEXT_FILE_BYTES) -> str:
             f"The {what} {path} is over the limit of {limit:,} bytes.",
             "Check that it is the right file.",
         )
-    codec = encoding_of(data)
-    try:
-        text = data.decode(codec)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252" if codec == "utf-8" else codec, errors="replace")
+    return data
+
+
+def read_text(path: Path, what: str, limit: int = MAX_TEXT_FILE_BYTES) -> str:
+    """A small file as clean text with LF line ends, however it was saved. `what` names it."""
+    # A line in cp1252 may have been added to a file that began as UTF-8 with a mark.
+    data = read_bytes(path, what, limit).removeprefix(codecs.BOM_UTF8)
+    text = data.decode(encoding_of(data), errors="replace")
     if "\x00" in text:
         raise UsageError(f"The {what} {path} is not text.", "Check that it is the right file.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
