@@ -37,3 +37,8 @@ def test_the_rest_of_the_environment_stays_on_the_node(node):
     text = node.run(probe_script())
     assert "NCCL_DEBUG=WARN" in text
     assert "hunter2" not in text
+
+
+def test_a_line_inside_another_variable_is_no_setting(node):
+    node.env["SCRIPT"] = "set -e\nNCCL_NET=Socket"
+    assert "NCCL_NET" not in node.run(probe_script())

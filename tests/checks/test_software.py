@@ -129,6 +129,13 @@ def test_the_users_own_paths_are_searched(bare):
     assert found["plugin"] == "/fsx/lib/libnccl-net.so"
 
 
+def test_a_plugin_that_only_the_loaders_settings_name_is_found(bare):
+    bare.add_plugin("fsx/ofi/lib/libnccl-net.so", "1.9.2")
+    bare.write("etc/ld.so.conf", "include /etc/ld.so.conf.d/*.conf\n")
+    bare.write("etc/ld.so.conf.d/100_ofi.conf", "# The plugin\n\n/fsx/ofi/lib/")
+    assert tools(bare)["plugin"] == "/fsx/ofi/lib/libnccl-net.so"
+
+
 def test_a_default_cuda_that_the_driver_cannot_run_is_passed_over(node):
     node.link("usr/local/cuda", "cuda-13.0")
     assert tools(node)["libnccl"] == "/usr/local/cuda-12.9/lib/libnccl.so.2.27.9"
@@ -139,7 +146,9 @@ def test_a_default_cuda_that_the_driver_cannot_run_is_passed_over(node):
 
 
 def test_what_is_missing_is_named(bare):
-    assert brief(bare.findings()) == [
+    findings = bare.findings()
+    assert all(finding.evidence for finding in findings)
+    assert brief(findings) == [
         "mpirun-missing:unproven",
         "nccl-tests-missing:unproven",
         "plugin-missing:error",

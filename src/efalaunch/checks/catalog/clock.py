@@ -11,8 +11,19 @@ from efalaunch.model.findings import Finding
 MAX_OFFSET_MS = 100
 
 _COMMAND = """
-chronyc -n tracking 2>/dev/null || exec timedatectl status
+chronyc -n tracking 2>/dev/null && exit
+status=$?
+command -v timedatectl >/dev/null || exit $status
+exec timedatectl status
 """
+_LEAP = re.compile(r"^Leap status +: (.+)", re.MULTILINE)
+_OFFSET = re.compile(r"^System time +: ([0-9]{1,12}\.[0-9]+) seconds.*", re.MULTILINE)
+_SYSTEMD = re.compile(r"(?:System clock|NTP) synchronized: (.+)")
+#: Whether each of chrony's and timedatectl's states means that the clock is synchronised.
+_STATES = {
+    **dict.fromkeys(("Normal", "Insert second", "Delete second", "yes"), True),
+    **dict.fromkeys(("Not synchronised", "no"), False),
+}
 
 
 class Clock(NamedTuple):
@@ -20,17 +31,21 @@ class Clock(NamedTuple):
 
     synchronised: bool
     offset_ms: float | None
+    #: The lines that say so.
+    said: tuple[str, ...]
 
 
 def _parse(output: Output) -> Clock:
     text = "\n".join(output.succeeded())
-    leap = re.search(r"^Leap status +: (.+)", text, re.MULTILINE)
-    offset = re.search(r"^System time +: ([0-9]{1,12}\.[0-9]+) seconds", text, re.MULTILINE)
-    if leap and offset:
-        return Clock("Not synchronised" not in leap[1], float(offset[1]) * 1000)
-    if answer := re.search(r"(?:System clock|NTP) synchronized: (yes|no)", text):
-        return Clock(answer[1] == "yes", None)
-    raise output.unreadable()
+    offset = _OFFSET.search(text)
+    state = (offset and _LEAP.search(text)) or _SYSTEMD.search(text)
+    if not state:
+        raise output.unreadable()
+    if (synchronised := _STATES.get(state[1].strip())) is None:
+        raise output.unreadable(state[0])
+    if offset:
+        return Clock(synchronised, float(offset[1]) * 1000, (state[0], offset[0]))
+    return Clock(synchronised, None, (state[0],))
 
 
 TRACKING = Reading("clock", "chronyc or timedatectl", _COMMAND, _parse)
@@ -40,10 +55,10 @@ def _judge(node: Subject) -> Iterator[Finding]:
     clock = node.probe[TRACKING]
     remedy = "Run chrony against the Amazon Time Sync Service. After boot it needs a minute."
     if not clock.synchronised:
-        yield warning("clock", "The clock is not synchronised.", remedy)
+        yield warning("clock", "The clock is not synchronised.", remedy, clock.said[:1])
     elif clock.offset_ms and clock.offset_ms > MAX_OFFSET_MS:
         summary = f"The clock is off by more than {MAX_OFFSET_MS} ms."
-        yield warning("clock", summary, remedy, [f"offset: {clock.offset_ms:,.0f} ms"])
+        yield warning("clock", summary, remedy, clock.said[1:])
 
 
 CLOCK = Check(

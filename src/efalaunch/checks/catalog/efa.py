@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from efalaunch.checks.catalog.host import HOST
+from efalaunch.checks.catalog.host import HOST, expected_hardware, is_another_type
 from efalaunch.checks.check import Check, Subject, fault, warning
-from efalaunch.checks.readings import Output, Reading, whole_number
+from efalaunch.checks.readings import Output, Reading, UnknownError, not_understood, whole_number
 from efalaunch.model.findings import Finding
-from efalaunch.util.text import natural_key, plural
+from efalaunch.util.text import name_list, natural_key, plural
 
 ENUMERATION_WAIT = 15
 
@@ -27,11 +27,12 @@ COUNTERS = (
 )
 
 _NO_DATA = 61
-_DOMAIN = re.compile(r"domain: (\S+)-rdm\s*$")
+_DOMAIN = re.compile(r"domain: (\S+)-(rdm|dgrm)\s*$")
 _FIRST_DMABUF_KERNEL = (5, 12)
 
-# Devices are told by PCI id, since p6-b200 lists ConnectX ones too. Port state is not read, since
-# the driver hard-codes it. Only a function that is on the bus but has no device yet is waited for.
+# Devices are told by PCI id or driver, since p6-b200 lists ConnectX ones too. Port state is not
+# read, since the driver hard-codes it. Only a function that is on the bus but has no device yet is
+# waited for.
 _DEVICES_COMMAND = rf"""
 survey() {{
   awk -v names='{" ".join(COUNTERS)}' '
@@ -47,7 +48,8 @@ survey() {{
           bus += (value(folder "/device") ~ /^0xefa/)
           continue
         }}
-        if (value(folder "/device/device") !~ /^0xefa/) continue
+        if (value(folder "/device/device") !~ /^0xefa/ &&
+            value(folder "/device/uevent") != "DRIVER=efa") continue
         line = folder; sub(/.*\//, "", line); bound++
         line = line " " value(folder "/device/p2p") "/" value(folder "/device/gdr")
         for (n = 1; n <= total; n++) {{
@@ -77,8 +79,10 @@ _FI_INFO = 'PATH="$R/opt/amazon/efa/bin:$PATH"; export FI_HMEM=system; exec fi_i
 class Device(NamedTuple):
     """One EFA device."""
 
-    #: Whether the driver found NVIDIA's peer-memory interface; None if it does not say.
-    peer_memory: bool | None
+    #: The driver's file `p2p`, which names the peer-memory provider. None where it has none.
+    p2p: str | None
+    #: The flag `gdr`, which old drivers have in its place.
+    gdr: str | None
     #: In the order of COUNTERS. None is a counter that the driver lacks.
     counters: tuple[int | None, ...]
 
@@ -90,13 +94,27 @@ class Devices(NamedTuple):
     on_bus: int
 
 
+class Domains(NamedTuple):
+    """What `fi_info` lists for the efa provider."""
+
+    #: The devices that libfabric can open.
+    names: frozenset[str]
+    #: Why it lists none.
+    refusal: tuple[str, ...] = ()
+    #: A domain that is named in no way that we know.
+    unknown: str | None = None
+
+    @property
+    def usable(self) -> int:
+        """How many devices libfabric can open."""
+        return len(self.names)
+
+
 def _device(peer: str, pairs: list[str]) -> Device:
-    # Old drivers have a flag, gdr, in the place of p2p, which names the provider.
-    provider, flag = peer.split("/")
-    peer_memory = None if provider == flag == "-" else "NVIDIA" in provider or flag == "1"
+    p2p, gdr = (None if text == "-" else text for text in peer.rsplit("/", 1))
     counts = dict(pair.split("=") for pair in pairs)
     return Device(
-        peer_memory, tuple(whole_number(counts[c]) if c in counts else None for c in COUNTERS)
+        p2p, gdr, tuple(whole_number(counts[c]) if c in counts else None for c in COUNTERS)
     )
 
 
@@ -104,21 +122,27 @@ def _parse_devices(output: Output) -> Devices:
     *rows, last = output.succeeded()
     found = {}
     for row in rows:
-        kind, name, peer, *pairs = row.split()
-        if kind != "device":
-            raise ValueError(row)
+        if not row.startswith("device "):
+            raise output.unreadable(row)
+        _, name, peer, *pairs = row.split()
         found[name] = _device(peer, pairs)
     by_name = {name: found[name] for name in sorted(found, key=natural_key)}
     return Devices(by_name, whole_number(last.removeprefix("on-bus ")))
 
 
-def _parse_domains(output: Output) -> int:
-    """How many devices libfabric can open. It lists each once for every fabric."""
-    if output.status == _NO_DATA or f"fi_getinfo: -{_NO_DATA}" in "\n".join(output.lines):
-        return 0
-    if names := {found[1] for line in output.succeeded() if (found := _DOMAIN.search(line))}:
-        return len(names)
-    raise output.unreadable()
+def _parse_domains(output: Output) -> Domains:
+    """libfabric lists each device once for every fabric."""
+    if any(re.search(rf"fi_getinfo: -{_NO_DATA}\b", line) for line in output.lines):
+        return Domains(frozenset(), refusal=tuple(output.lines[-3:]))
+    names, unknown = set(), None
+    for line in output.succeeded():
+        if found := _DOMAIN.search(line):
+            names |= {found[1]} if found[2] == "rdm" else set()
+        elif "domain:" in line:
+            unknown = line.strip()
+    if not names:
+        raise output.unreadable(unknown)
+    return Domains(frozenset(names), unknown=unknown)
 
 
 def _parse_version(output: Output) -> str:
@@ -147,8 +171,11 @@ def _device_count(node: Subject) -> list[int]:
 def _judge_count(node: Subject) -> Iterator[Finding]:
     devices = node.probe[DEVICES]
     found = len(devices.by_name)
-    usual = int(node.peers.usual(_device_count))
-    expected = max(node.hardware.efa_devices if node.hardware else usual, devices.on_bus)
+    if is_another_type(node):
+        expected = devices.on_bus
+    else:
+        usual = int(node.peers.usual(_device_count))
+        expected = max(node.hardware.efa_devices if node.hardware else usual, devices.on_bus)
     if found >= max(expected, 1):
         return
     summary = f"Only {found} of {expected} EFA devices are present."
@@ -169,28 +196,48 @@ def _judge_count(node: Subject) -> Iterator[Finding]:
 
 
 def _judge_provider(node: Subject) -> Iterator[Finding]:
-    present = len(node.probe[DEVICES].by_name)
-    if present and (usable := node.probe[DOMAINS]) < present:
-        yield fault(
-            "no-efa-provider",
-            f"libfabric can use {usable} of the node's {plural(present, 'EFA device')}.",
-            "fix",
-            "Run `FI_LOG_LEVEL=warn fi_info -p efa` for the reason. Check that /dev/infiniband is "
-            "open to this user, then run the EFA installer again.",
-        )
+    present = node.probe[DEVICES].by_name
+    if not present or (domains := node.probe[DOMAINS]).usable >= len(present):
+        return
+    if domains.unknown:
+        raise not_understood("fi_info", domains.unknown)
+    absent = name_list((name for name in present if name not in domains.names), 8)
+    listed = [f"domain: {name}-rdm" for name in sorted(domains.names, key=natural_key)]
+    yield fault(
+        "no-efa-provider",
+        f"libfabric can use {domains.usable} of the node's {plural(len(present), 'EFA device')}.",
+        "fix",
+        "Run `FI_LOG_LEVEL=warn fi_info -p efa` for the reason. Check that /dev/infiniband is "
+        "open to this user, then run the EFA installer again.",
+        domains.refusal or [f"fi_info does not list {absent}", *listed],
+    )
+
+
+def _without_gpudirect(device: Device, kernel: str | None) -> str | None:
+    """What shows that the device has no path to GPU memory, if anything does."""
+    if "NVIDIA" in (device.p2p or "") or device.gdr == "1":
+        return None
+    if device.p2p or device.gdr not in (None, "0"):
+        raise UnknownError(f"the EFA driver names an unknown provider ({device.p2p or device.gdr})")
+    if device.p2p is not None or device.gdr is not None:
+        return "p2p is empty" if device.gdr is None else "gdr is 0"
+    # The kernel's own efa driver has no peer-memory interface, and reaches GPUs through DMA-BUF.
+    if not (release := re.match(r"([0-9]{1,4})\.([0-9]{1,4})", kernel or "")):
+        raise UnknownError(f"the kernel's release was not understood ({kernel or 'none'})")
+    if (int(release[1]), int(release[2])) < _FIRST_DMABUF_KERNEL:
+        return f"no p2p file, and kernel {kernel} has no DMA-BUF for RDMA"
+    return None
 
 
 def _judge_gpudirect(node: Subject) -> Iterator[Finding]:
-    if not (node.hardware and node.hardware.gpudirect):
+    hardware = expected_hardware(node)
+    if not (hardware and hardware.gpudirect):
         return
     devices, host = node.probe[DEVICES].by_name, node.probe[HOST]
-    kernel = tuple(int(part) for part in re.findall(r"[0-9]{1,4}", host.kernel or "")[:2])
-    # The kernel's own efa driver has no peer-memory interface, and reaches GPUs through DMA-BUF.
     lacking = [
-        name
+        f"{name}: {reason}"
         for name, device in devices.items()
-        if device.peer_memory is False
-        or (device.peer_memory is None and kernel < _FIRST_DMABUF_KERNEL)
+        if (reason := _without_gpudirect(device, host.kernel))
     ]
     if lacking:
         yield warning(
@@ -198,19 +245,20 @@ def _judge_gpudirect(node: Subject) -> Iterator[Finding]:
             "The EFA driver reports no direct path to GPU memory.",
             "Use the open NVIDIA driver and a current EFA installer. The NCCL logs decide whether "
             "GPUDirect works.",
-            [f"without it: {', '.join(lacking)}"],
+            lacking,
         )
     if not host.gdrcopy:
         yield warning(
             "gdrcopy-missing",
             "The GDRCopy module, gdrdrv, is not loaded, which slows small messages.",
             "Install GDRCopy, as the EFA guide for NCCL says.",
+            ["/sys/module/gdrdrv does not exist"],
         )
 
 
 COUNT = Check(
     "the EFA devices",
-    (DEVICES,),
+    (DEVICES, HOST),
     _judge_count,
     {
         "efa-missing": "Error: none, or fewer than the type or the PCI bus has. A device that the "

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from efalaunch.checks.catalog.settings import SETTINGS
-from efalaunch.checks.check import Check, Subject, warning
-from efalaunch.checks.readings import Output, Reading, UnknownError, whole_number
+from efalaunch.checks.check import Check, Subject, gap, warning
+from efalaunch.checks.readings import Output, Reading, UnknownError, not_understood, whole_number
 from efalaunch.model.findings import Finding
+from efalaunch.model.hardware import Hardware
 
 MIN_MEMLOCK_GIB = 16
 
@@ -43,6 +44,8 @@ class Host:
     huge_pages: int | None
     #: The soft limit in bytes, or infinity.
     memlock: float | None
+    #: The line of /proc/self/limits that gives it.
+    memlock_line: str
     #: Seconds since boot.
     uptime: int | None
 
@@ -71,6 +74,7 @@ def _parse(output: Output) -> Host:
         gdrcopy="gdrcopy" in said,
         huge_pages=whole_number(pages) if pages else None,
         memlock=float(memlock.replace("unlimited", "inf")) if memlock else None,
+        memlock_line=f"Max {said['Max']}" if "Max" in said else "",
         uptime=int(uptime) if uptime else None,
     )
 
@@ -80,6 +84,18 @@ HOST = Reading("host", "/proc and /sys", _COMMAND, _parse)
 
 def _instance_type(node: Subject) -> list[str]:
     return list(filter(None, [node.probe[HOST].instance_type]))
+
+
+def is_another_type(node: Subject) -> bool:
+    """Whether the node says that it is not of the type that it is judged as."""
+    host = node.probe.get(HOST)
+    actual = host.instance_type if host else None
+    return bool(actual and node.hardware and actual != node.hardware.instance_type)
+
+
+def expected_hardware(node: Subject) -> Hardware | None:
+    """What the node should have. The expectations for another type say nothing about it."""
+    return None if is_another_type(node) else node.hardware
 
 
 def _judge_type(node: Subject) -> Iterator[Finding]:
@@ -95,22 +111,24 @@ def _judge_type(node: Subject) -> Iterator[Finding]:
     if actual and actual != (
         expected := node.hardware.instance_type if node.hardware else usual[0]
     ):
-        yield warning(
+        yield gap(
             "type-mismatch",
             f"The node is a {actual}, but was judged as a {expected}.",
-            "Verify each instance type on its own, with the right --type.",
+            f"Verify each instance type on its own: this node with --type {actual}.",
+            [f"/sys/devices/virtual/dmi/id/product_name: {actual}"],
         )
 
 
 def _judge_memlock(node: Subject) -> Iterator[Finding]:
-    limit = node.probe[HOST].memlock
+    limit, line = node.probe[HOST].memlock, node.probe[HOST].memlock_line
     if limit is None:
-        raise UnknownError("/proc does not give it")
+        raise not_understood("/proc", line) if line else UnknownError("/proc does not give it")
     if limit < MIN_MEMLOCK_GIB << 30:
         yield warning(
             "memlock",
             f"A process may lock only {limit / 1024:,.0f} KiB, so registering memory can fail.",
             "Set memlock to unlimited in /etc/security/limits.d, and LimitMEMLOCK for slurmd.",
+            [line],
         )
 
 
@@ -126,6 +144,7 @@ def _judge_huge_pages(node: Subject) -> Iterator[Finding]:
             "No huge pages are reserved, so libfabric falls back to slower, ordinary ones.",
             "Reserve them as the EFA installer does (5,128 of 2 MiB), or set "
             "FI_EFA_USE_HUGE_PAGE=0 if that is intended.",
+            ["HugePages_Total: 0"],
         )
 
 
@@ -135,7 +154,7 @@ TYPE = Check(
     _judge_type,
     {
         "type-unknown": "Warning: no expectations exist, so nodes are compared with each other.",
-        "type-mismatch": "Warning: DMI names another type than the one judged.",
+        "type-mismatch": "Unproven: DMI names another type than the one judged.",
     },
     decisive=False,
     needs_gpu=False,

@@ -1,7 +1,7 @@
 """The primary IP interface, over which MPI and NCCL's bootstrap talk."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from ipaddress import IPv4Address
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ ip -o -4 route show default
 exec ip -o -4 addr show
 """
 _ADDRESS = re.compile(r"[0-9]+: ([\w.-]{1,15})(?:@\S+)?\s+inet ([0-9.]+)", re.ASCII)
-_ROUTE = re.compile(r"default .*?\bdev (\S+)(?:.* metric ([0-9]{1,10}))?")
+_METRIC = re.compile(r"\bmetric ([0-9]{1,10})")
 VIRTUAL = ("lo", "docker", "veth", "br-", "virbr", "cni")
 
 
@@ -27,24 +27,39 @@ class Network(NamedTuple):
     names: tuple[str, ...]
 
 
+def _default_routes(lines: Sequence[str]) -> dict[str, tuple[bool, int]]:
+    """For each interface, whether its best default route's link is down, and that route's metric.
+
+    A multipath route gives its metric first, and then an interface for each next hop.
+    """
+    routes: dict[str, tuple[bool, int]] = {}
+    for line in (line for line in lines if line.startswith("default ")):
+        metric = int(found[1]) if (found := _METRIC.search(line)) else 0
+        for hop in line.split("nexthop"):
+            if device := re.search(r"\bdev (\S+)", hop):
+                rank = ("linkdown" in hop.split(), metric)
+                routes[device[1]] = min(rank, routes.get(device[1], rank))
+    return routes
+
+
 def _parse(output: Output) -> Network:
+    lines = output.succeeded()
     addresses: dict[str, str] = {}
-    metrics: dict[str, int] = {}
-    dialled = []
-    for line in output.succeeded():
+    # ip lists an interface's link-scoped addresses, which no peer can use, before its global ones.
+    for line in sorted(lines, key=lambda line: " scope link " in line):
         if found := _ADDRESS.match(line):
             addresses.setdefault(found[1], str(IPv4Address(found[2])))
-        elif found := _ROUTE.match(line):
-            metrics.setdefault(found[1], int(found[2] or 0))
-        elif line.startswith("ssh "):
-            dialled = line.split()[3:4]
     if not addresses:
-        raise UnknownError("ip listed no IPv4 address")
+        raise output.unreadable(lines[-1]) if lines[1:] else UnknownError("ip listed no address")
+    routes = _default_routes(lines)
+    dialled = lines[0].split()[3:4]
+    order = {name: place for place, name in enumerate(routes)}
 
-    # Every interface of a P5 may have a default route. The primary one has the lowest metric.
-    def rank(name: str) -> tuple[float, bool, bool]:
-        metric = metrics.get(name, float("inf"))
-        return metric, name.startswith(VIRTUAL), addresses[name] not in dialled
+    # Every interface of a P5 may have a default route. The primary one has the lowest metric, and
+    # of equal routes the kernel uses the first.
+    def rank(name: str) -> tuple[tuple[bool, float], bool, bool, int]:
+        route = routes.get(name, (True, float("inf")))
+        return route, name.startswith(VIRTUAL), addresses[name] not in dialled, order.get(name, 0)
 
     primary = min(addresses, key=rank)
     return Network(primary, addresses[primary], tuple(addresses))

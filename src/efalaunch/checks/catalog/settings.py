@@ -19,15 +19,21 @@ _INTERFACE = "NCCL_SOCKET_IFNAME"
 _PREFIXES = "NCCL_|FI_|OFI_NCCL_|RDMAV_"
 _SETTING = re.compile(rf"(.+?):((?:{_PREFIXES})\w*)=(.*)")
 
-# Only these names leave the node, since the rest of an environment may hold secrets. The files are
-# in NCCL's order: it never overwrites a variable that is already set.
-_COMMAND = f"""
-set -- -
+# Only these names leave the node, since the rest of an environment may hold secrets. In the output
+# of `env`, a line inside another variable's value would pass for a setting. The files are in NCCL's
+# order: it never overwrites a variable that is already set.
+_COMMAND = rf"""
+awk 'BEGIN {{
+  for (name in ENVIRON) if (name ~ /^({_PREFIXES})[A-Za-z0-9_]*$/) {{
+    value = ENVIRON[name]; gsub(/\n/, " ", value)
+    print "environment:" name "=" value
+  }}
+}}' || exit
+set -- /dev/null
 for file in "${{NCCL_CONF_FILE:-$HOME/.nccl.conf}}" "$R/etc/nccl.conf"; do
   [ -f "$file" ] && [ -r "$file" ] && set -- "$@" "$file"
 done
-env | grep -aHE --label=environment '^({_PREFIXES})[A-Za-z0-9_]*=' "$@"
-[ $? -le 1 ]
+[ $# = 1 ] || grep -aE '^({_PREFIXES})[A-Za-z0-9_]*=' "$@" || [ $? = 1 ]
 """
 
 
@@ -44,9 +50,9 @@ def _parse(output: Output) -> tuple[Setting, ...]:
     settings: dict[str, Setting] = {}
     for line in output.succeeded():
         if not (found := _SETTING.fullmatch(line)):
-            raise output.unreadable()
+            raise output.unreadable(line)
         settings.setdefault(found[2], Setting(found[2], found[3].strip(), found[1]))
-    return tuple(settings.values())
+    return tuple(sorted(settings.values()))
 
 
 SETTINGS = Reading("settings", "the search for settings", _COMMAND, _parse)

@@ -94,6 +94,12 @@ prefixes "$R/opt/nccl/build" "$HOME/nccl/build" "$R"/usr/local/cuda-*.* \
   "$R"/usr/local/cuda-*.*/efa
 [ -L "$R/usr/local/cuda" ] || prefixes "$R/usr/local/cuda"
 prefixes "$R/usr/local" "$R/usr"
+for file in "$R/etc/ld.so.conf" "$R"/etc/ld.so.conf.d/*.conf; do
+  [ -f "$file" ] && [ -r "$file" ] || continue
+  while read -r folder _ || [ -n "$folder" ]; do
+    case $folder in /*) libraries "$R${folder%/}" ;; esac
+  done <"$file"
+done
 first python "$R/opt/pytorch/bin/python" "$R/opt/conda/envs/pytorch/bin/python" \
   "$HOME"/anaconda3/envs/pytorch*/bin/python
 first conda "$R/opt/conda/bin/conda" "${CONDA_EXE:-}" "$HOME/anaconda3/bin/conda" \
@@ -155,7 +161,7 @@ def _parse(output: Output) -> tuple[Item, ...]:
         elif rest.startswith("/") or kind == "root":
             items.append(Item(kind, rest))
     if not items or items[-1].kind != "root":
-        raise output.unreadable()
+        raise output.unreadable(output.lines[-1] if output.lines else None)
     return tuple(items)
 
 
@@ -244,13 +250,18 @@ def _judge(node: Subject) -> Iterator[Finding]:
             "The aws-ofi-nccl plugin is not installed, so NCCL would use TCP instead of EFA.",
             "Run a current EFA installer, which includes it, or use a Deep Learning AMI. For a "
             "plugin elsewhere, put its folder on LD_LIBRARY_PATH in /etc/environment.",
-            ["no libnccl-net.so in /opt/amazon/ofi-nccl, /opt/aws-ofi-nccl or under /usr"],
+            [
+                "no libnccl-net.so in /opt/amazon/ofi-nccl, /opt/aws-ofi-nccl, /usr, "
+                "LD_LIBRARY_PATH or the folders of ld.so.conf",
+                *(f"found: {item.path}" for item in items if item.kind in ("fabric", "nccl")),
+            ],
         )
     if not tools.mpirun:
         yield gap(
             "mpirun-missing",
             "mpirun is not installed, so no NCCL test can start.",
             "Run the EFA installer, which puts Open MPI in /opt/amazon/openmpi.",
+            ["no mpirun in /opt/amazon/openmpi, /opt/amazon/openmpi5, PATH or /usr/local"],
         )
     if not tools.tests_dir:
         yield gap(
@@ -258,6 +269,7 @@ def _judge(node: Subject) -> Iterator[Finding]:
             "nccl-tests is not installed, so bandwidth cannot be measured.",
             "Use a Base Deep Learning AMI, or build NVIDIA/nccl-tests with MPI=1 in "
             "/opt/nccl-tests or ~/nccl-tests.",
+            ["no all_reduce_perf in /usr/local/cuda-*/efa, /opt/nccl-tests, PATH or ~/nccl-tests"],
         )
     driver = node.versions.get("driver")
     cuda = next((item.cuda for item in items if item.path == tools.tests_dir), None)
@@ -267,6 +279,7 @@ def _judge(node: Subject) -> Iterator[Finding]:
             f"nccl-tests was built for CUDA {cuda[0]}.{cuda[1]}, which driver {driver} cannot run "
             "without NVIDIA's compatibility package.",
             "Upgrade the driver, or build nccl-tests for an older CUDA.",
+            [f"tests: {tools.tests_dir}", f"driver: {driver}"],
         )
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from statistics import median
 
 from efalaunch.checks.catalog.efa import COUNTERS, DEVICES
+from efalaunch.checks.catalog.host import is_another_type
 from efalaunch.checks.check import Check, Subject, error, fault, warning
 from efalaunch.checks.readings import UnknownError
 from efalaunch.model.findings import Finding
@@ -53,7 +54,7 @@ def _idle(node: Subject, moved: dict[str, int]) -> Iterator[Finding]:
     elif idle:
         summary = f"EFA device {name_list(idle)} carried no traffic while the others did."
         # Only on GPUDirect types does each device sit beside a GPU that is bound to use it.
-        if node.hardware and not node.hardware.gpudirect:
+        if is_another_type(node) or (node.hardware and not node.hardware.gpudirect):
             remedy = "NCCL may choose fewer devices than this type has. Check the bandwidth."
             yield warning("efa-idle", summary, remedy, evidence)
         else:
@@ -65,7 +66,8 @@ def _judge_traffic(node: Subject) -> Iterator[Finding]:
     growth = _growth(node)
     if gone := [name for name in node.probe[DEVICES].by_name if name not in growth]:
         summary = f"EFA device {name_list(gone)} disappeared during the tests."
-        yield fault("efa-missing", summary, "replace", "Replace the node.")
+        present = ", ".join(growth) or "none"
+        yield fault("efa-missing", summary, "replace", "Replace the node.", [f"present: {present}"])
     if not node.crossed:
         return
     moved = {
