@@ -2,15 +2,18 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 
 from efalaunch.cluster.lifecycle import deadline
 from efalaunch.errors import UsageError
 from efalaunch.model.cluster import Cluster, Node
+from efalaunch.model.options import AwsOptions
 from efalaunch.model.remote import Outcome
 from tests.cluster.test_ttl import Box
 
+AWS = SimpleNamespace(options=AwsOptions(region="us-west-2"))
 END = datetime(2037, 6, 1, 20, tzinfo=UTC)
 SOONER, LATER = END - timedelta(hours=1), END + timedelta(hours=1)
 NODES = tuple(Node(f"node-{n}", str(n), f"i-{n}") for n in range(3))
@@ -68,8 +71,9 @@ def test_a_node_that_does_not_confirm_is_named_and_not_tagged(shell, tagged, tmp
     elif trouble == "image's own":
         shell.file("node-2").write_text("1 none\n")
     answering = ["node-0", "node-1"] if trouble == "not asked" else None
-    (finding,) = deadline.confirm_deadline(None, shell, CLUSTER, answering)
+    (finding,) = deadline.confirm_deadline(AWS, shell, CLUSTER, answering)
     assert (finding.id, finding.nodes) == ("deadline-unconfirmed", ("node-2",))
+    assert "`efalaunch down c --region us-west-2`" in finding.remedy
     assert tagged == dict.fromkeys(["i-0", "i-1"], END.isoformat())
 
 
@@ -78,7 +82,7 @@ def test_a_change_since_the_launch_is_no_fault(shell, tagged, monkeypatch, chang
     for box in shell.values():
         box.run(deadline.change_script(changed))
     monkeypatch.setattr(deadline, "refresh", lambda _, c: replace(c, deadline=changed))
-    assert deadline.confirm_deadline(None, shell, CLUSTER) == []
+    assert deadline.confirm_deadline(AWS, shell, CLUSTER) == []
     assert set(tagged.values()) == {changed and changed.isoformat()}
 
 
@@ -87,7 +91,7 @@ def test_a_tag_that_aws_refuses_fails_nothing(shell, monkeypatch):
         raise UsageError("TagLimitExceeded")
 
     monkeypatch.setattr(deadline, "set_tag", refuse)
-    assert deadline.confirm_deadline(None, shell, CLUSTER) == []
+    assert deadline.confirm_deadline(AWS, shell, CLUSTER) == []
 
 
 def test_only_the_present_deadline_counts_as_confirmed():

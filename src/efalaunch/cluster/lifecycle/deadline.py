@@ -168,7 +168,7 @@ def set_deadline(aws: Aws, shell: Shell, cluster: Cluster, deadline: datetime | 
             raise
     _record(aws, [node for node in changed if node.name not in unset], deadline)
     if problems or unset:
-        raise _unconfirmed(cluster, deadline, problems, unset)
+        raise _unconfirmed(aws, cluster, deadline, problems, unset)
     moment = deadline and deadline.replace(microsecond=0)
     confirmed = tuple(replace(node, confirmed_deadline=moment) for node in cluster.nodes)
     return replace(cluster, deadline=deadline, nodes=confirmed)
@@ -217,6 +217,8 @@ def confirm_deadline(
     if not others:
         return []
 
+    command = aws.options.command
+
     def why(name: str) -> str:
         if name in held:
             return "it keeps another deadline, or none"
@@ -228,8 +230,8 @@ def confirm_deadline(
             severity="warning",
             summary=f"The deadline is not confirmed on {name_list(others)}, "
             "which may bill on past it.",
-            remedy=f"Set it again with `efalaunch ttl {cluster.name} DURATION`. For a node that "
-            f"does not answer, only `efalaunch down {cluster.name}` is sure to end the bill.",
+            remedy=f"Set it again with `{command('ttl', cluster.name, 'DURATION')}`. For a node "
+            f"that does not answer, only `{command('down', cluster.name)}` ends the bill for sure.",
             nodes=others,
             evidence=tuple(f"{name}: {why(name)}" for name in others),
         )
@@ -290,6 +292,7 @@ def _set_behavior(
 
 
 def _unconfirmed(
+    aws: Aws,
     cluster: Cluster,
     deadline: datetime | None,
     problems: Mapping[str, str],
@@ -308,7 +311,7 @@ def _unconfirmed(
     reasons = {**problems, **unset}
     first = next(iter(reasons))
     sentences.append(f"({first}: {reasons[first].rstrip('.')}.)")
-    again = f"efalaunch ttl {cluster.name} {'DURATION' if deadline else 'off'}"
+    again = aws.options.command("ttl", cluster.name, "DURATION" if deadline else "off")
     finding = Finding(
         id="deadline-unconfirmed",
         severity="error",
