@@ -45,7 +45,10 @@ def test_a_bad_node_comes_with_its_cause_its_action_and_the_next_command():
     assert text.startswith("FAIL: 2 of 16 nodes are bad")
     assert "Not real AWS" not in text
     for finding in record.findings:
-        assert f"BAD {finding.summary}\n  {finding.remedy}" in text
+        (node,) = (node for node in record.nodes if node.name in finding.nodes)
+        assert f"BAD {node.instance_id}: {finding.summary} {finding.remedy}" in " ".join(
+            text.split()
+        )
     assert text.endswith(f"Next:   {record.next_steps[0]}\n")
 
 
@@ -136,3 +139,38 @@ def test_nodes_with_different_faults_each_keep_their_cause_and_action(count):
     assert rows(text) <= 23
     assert all(finding.summary in text for finding in findings)
     assert text.lower().count("replace") == count
+
+
+def test_bandwidth_rows_that_are_left_out_are_counted():
+    text = screen(records.run(16, slow=[1, 3, 5, 7]))
+    shown = sum("floor " in line or "no floor" in line for line in text.splitlines())
+    assert f"And {8 - shown} more tests, all ok: see report.html." in text
+
+
+@pytest.mark.parametrize("count", range(1, 9))
+def test_no_word_or_command_of_a_remedy_is_broken(count):
+    command = "`efalaunch verify training-cluster --level standard --region us-east-2 --profile ml`"
+    remedy = f"Reinstall the driver everywhere. Afterwards run {command} and compare. " * 2
+    findings = [
+        Finding(id=f"f{n}", severity="error", summary="No.", remedy=remedy) for n in range(count)
+    ]
+    text = screen(records.run(findings=findings))
+    assert text.count("`") == 2 * text.count(command)
+    assert (command in text) or count > 1
+    allowed = {*remedy.split(), "...", "(More", "in", "report.html.)", "ERROR", "No."}
+    assert set(text.split("\n\n")[1].split()) <= allowed
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"status": "failed", "transport": "socket", "floor": 25.0}, "failed: ran over TCP"),
+        ({"status": "failed", "floor": 25.0}, "failed: see gpudirect-off"),
+        ({"status": "slow", "floor": 25.0, "scope": "pair"}, "slow: behind its peers"),
+        ({"status": "slow", "floor": 35.0}, "slow: under the floor"),
+    ],
+)
+def test_a_figure_that_is_not_ok_says_why(changes, expected):
+    cause = Finding(id="gpudirect-off", severity="error", summary="No.", nodes=("node-1",))
+    test = records.job("all_reduce", ["node-0", "node-1"], 31.8, **changes)
+    assert expected in screen(records.run(2, findings=[cause], tests=(test,)))

@@ -36,6 +36,7 @@ def case_of(record: RunRecord) -> Case:
         for test in record.tests
         if not names.isdisjoint(test.nodes) or (test.scope == "cluster" and test.status != "ok")
     ]
+    left_for = {(node.name, each) for node in blamed for each in node.replaced_for}
     met = {name for test in tests if test.scope == "pair" for name in test.nodes} - names
     return Case(
         suspects=tuple(suspects),
@@ -43,7 +44,11 @@ def case_of(record: RunRecord) -> Case:
         partners=tuple(node for node in record.nodes if node.name in met),
         control=_control(record, names),
         tests=tuple(sorted(tests, key=lambda test: test.status == "ok")),
-        findings=tuple(filter(_concerns_support, worst_first(record.findings))),
+        findings=tuple(
+            finding
+            for finding in worst_first(record.findings)
+            if _concerns_support(finding) or any((n, finding.id) in left_for for n in finding.nodes)
+        ),
     )
 
 

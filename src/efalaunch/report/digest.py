@@ -8,11 +8,13 @@ from statistics import median
 
 from efalaunch.model.findings import Finding, Verdict, worst_first
 from efalaunch.model.record import NodeRecord, RunRecord, Scope, TestRecord, TestStatus
-from efalaunch.report.words import action, duration, measured, money, rate
-from efalaunch.util.text import plural
+from efalaunch.report.words import action, duration, evidence, measured, money, rate, status
+from efalaunch.util.text import name_list, plural
 
 #: The start of the id of every finding that compares two runs.
 BASELINE_PREFIX = "baseline-"
+#: A check that the tests disproved. Its first line of evidence is what the node printed.
+CONTRADICTED = "check-contradicted"
 
 _WORST_FIRST: tuple[TestStatus, ...] = ("hung", "failed", "slow", "unproven", "ok")
 _SCOPES: tuple[Scope, ...] = ("cluster", "pair", "node")
@@ -31,6 +33,8 @@ class Bandwidth:
     floor: float | None
     ceiling: float | None
     status: TestStatus
+    #: Why the worst job is not ok, in a few words.
+    reason: str = ""
 
     @property
     def label(self) -> str:
@@ -60,7 +64,11 @@ class Bandwidth:
 
     @property
     def outcome(self) -> str:
-        """'ok', or how many jobs were not: '4 of 64 slow'."""
+        """'ok', or how many jobs were not, and why: '4 of 64 slow: behind its peers'."""
+        return f"{self._tally}: {self.reason}" if self.reason else self._tally
+
+    @property
+    def _tally(self) -> str:
         word = "not proven" if self.status == "unproven" else self.status
         if len(self.tests) == 1:
             return word
@@ -75,13 +83,17 @@ class Problem:
     """One thing for the reader to act on: a cause, where it lies, and what to do."""
 
     id: str
-    #: 'bad', 'error', 'unproven', 'replaced', 'baseline' (a change) or 'warning'.
+    #: 'bad', 'error', 'unproven', 'replaced', 'removed', 'waived', 'baseline' or 'warning'.
     kind: str
     nodes: tuple[str, ...]
     cause: str
     action: str
     #: The action in a word, for when there is no room for more.
     verb: str = ""
+    #: The instance ids of bad nodes, where known.
+    instances: tuple[str, ...] = ()
+    #: What a node printed, where the cause cannot be judged without it.
+    quote: str = ""
 
     @property
     def names_its_nodes(self) -> bool:
@@ -111,8 +123,16 @@ def headline(record: RunRecord) -> str:
     count = Counter(node.status for node in record.nodes)
     total = plural(len(final_nodes(record)), "node")
     if standing(record) == "pass":
-        after = f", after replacing {count['replaced']:,}" if count["replaced"] else ""
-        return f"{count['good']:,} of {total} passed{after}."
+        gone = Counter(map(status, record.nodes))
+        changes = [
+            f"{verb} {gone[word]:,}"
+            for word, verb in (("replaced", "replacing"), ("removed", "removing"))
+            if gone[word]
+        ]
+        after = f", after {' and '.join(changes)}" if changes else ""
+        waived = list(dict.fromkeys(f.id for f in record.findings if f.waived))
+        waivers = f", with {plural(len(waived), 'waiver')} ({name_list(waived)})" if waived else ""
+        return f"{count['good']:,} of {total} passed{after}{waivers}."
     unfinished = "" if record.complete else " The run did not finish."
     if count["bad"]:
         verb = "is" if count["bad"] == 1 else "are"
@@ -157,8 +177,10 @@ def fate(record: RunRecord) -> str | None:
         return None
     name = f"Cluster {record.cluster}" if record.cluster else "The cluster"
     price = f" at {money(record.hourly_usd)} an hour" if measured(record.hourly_usd) else ""
+    prepaid = record.context.get("market") == "capacity-block"
+    paying = "in its prepaid Capacity Block" if prepaid else f"and billing{price}"
     state = {
-        "running": f"{name} is still running and billing{price}.",
+        "running": f"{name} is still running {paying}.",
         "removed": f"{name} was removed.",
         "leftovers": f"{name} was NOT fully removed, and may still be billing.",
     }[record.cluster_state]
@@ -172,13 +194,13 @@ def bandwidths(record: RunRecord) -> list[Bandwidth]:
     for test in final_tests(record):
         by_name[test.name].append(test)
     return sorted(
-        (_bandwidth(tests) for tests in by_name.values()),
+        (_bandwidth(tests, record.findings) for tests in by_name.values()),
         key=lambda b: (not b.split, b.name != "all_reduce_split", _SCOPES.index(b.scope)),
     )
 
 
-def _bandwidth(tests: Sequence[TestRecord]) -> Bandwidth:
-    first, statuses = tests[0], {test.status for test in tests}
+def _bandwidth(tests: Sequence[TestRecord], findings: Sequence[Finding]) -> Bandwidth:
+    first, worst = tests[0], min(tests, key=lambda test: _WORST_FIRST.index(test.status))
     return Bandwidth(
         name=first.name,
         scope=first.scope,
@@ -187,14 +209,45 @@ def _bandwidth(tests: Sequence[TestRecord]) -> Bandwidth:
         peaks=tuple(sorted(t.peak_busbw for t in tests if measured(t.peak_busbw))),
         floor=max((t.floor for t in tests if measured(t.floor)), default=None),
         ceiling=max((t.ceiling for t in tests if measured(t.ceiling)), default=None),
-        status=next(status for status in _WORST_FIRST if status in statuses),
+        status=worst.status,
+        reason=_reason(worst, findings),
     )
+
+
+def _reason(test: TestRecord, findings: Sequence[Finding]) -> str:
+    """Why a job is not ok, which its figure and floor alone may not show."""
+    if test.status == "slow":
+        # Floors apply to the largest size, which need not be the peak.
+        last = max(test.rows, key=lambda row: row.size).busbw if test.rows else test.peak_busbw
+        if measured(last) and measured(test.floor) and last < test.floor:
+            peak_passes = measured(test.peak_busbw) and test.peak_busbw >= test.floor
+            return f"{rate(last)} at the largest size" if peak_passes else "under the floor"
+        return "behind its peers" if test.scope != "cluster" else ""
+    if test.status not in ("failed", "unproven"):
+        return ""
+    if test.scope != "node" and test.transport not in ("efa", "unknown"):
+        over = {"socket": "over TCP", "mixed": "partly off EFA"}
+        return f"ran {over.get(test.transport, 'without EFA')}"
+    wanted, nodes = "error" if test.status == "failed" else "unproven", set(test.nodes)
+    ids = dict.fromkeys(
+        f.id
+        for f in findings
+        if (f.waived or kind_of(f) == wanted) and not (f.nodes and nodes.isdisjoint(f.nodes))
+    )
+    if not ids:
+        return "" if measured(test.peak_busbw) else "no result"
+    return f"see {name_list(ids, 2)}"
 
 
 def causes(record: RunRecord) -> dict[str, Finding]:
     """By node, the finding that best explains its status: blame first, then severity."""
     best: dict[str, Finding] = {}
-    for finding in sorted(worst_first(record.findings), key=lambda f: not f.blames):
+    left_for = {node.name: node.replaced_for for node in record.nodes if node.replaced_for}
+    for finding in record.findings if left_for else ():
+        for name in finding.nodes:
+            if finding.id in left_for.get(name, ()):
+                best.setdefault(name, finding)
+    for finding in sorted(worst_first(record.findings), key=lambda f: (not f.blames, f.waived)):
         if finding.blames or finding.severity != "info" or finding.unproven:
             for name in finding.nodes:
                 best.setdefault(name, finding)
@@ -202,7 +255,9 @@ def causes(record: RunRecord) -> dict[str, Finding]:
 
 
 def kind_of(finding: Finding) -> str:
-    """Its severity, or 'unproven' for a gap in the evidence."""
+    """Its severity, or 'waived', or 'unproven' for a gap in the evidence."""
+    if finding.waived:
+        return "waived"
     return "unproven" if finding.unproven and finding.severity != "error" else finding.severity
 
 
@@ -212,33 +267,42 @@ def problems(record: RunRecord) -> list[Problem]:
     blamed: dict[tuple[str, Finding | None], list[NodeRecord]] = defaultdict(list)
     for node in record.nodes:
         if node.status in ("bad", "replaced"):
-            blamed[node.status, why.get(node.name)].append(node)
-    found = [_blame(status, finding, nodes) for (status, finding), nodes in blamed.items()]
+            blamed[status(node), why.get(node.name)].append(node)
+    found = [_blame(kind, finding, nodes) for (kind, finding), nodes in blamed.items()]
     told = {node.name for nodes in blamed.values() for node in nodes}
     found += [
-        Problem(f.id, kind_of(f), f.nodes, f.summary, action(f), f.action or "")
+        Problem(f.id, kind_of(f), f.nodes, f.summary, action(f), f.action or "", (), _quote(f))
         for f in worst_first(record.findings)
-        if kind_of(f) != "info" and not (f.nodes and told.issuperset(f.nodes))
+        if kind_of(f) != "info" and (f.waived or not (f.nodes and told.issuperset(f.nodes)))
     ]
     found += [
         Problem(f.id, "baseline", (), f.summary, "")
         for f in record.findings
         if f.severity == "info" and f.id.startswith(BASELINE_PREFIX)
     ]
-    order = ("bad", "error", "unproven", "replaced", "baseline", "warning")
+    order = ("bad", "error", "unproven", "replaced", "removed", "waived", "baseline", "warning")
     return sorted(found, key=lambda problem: order.index(problem.kind))
 
 
-def _blame(status: str, finding: Finding | None, nodes: Sequence[NodeRecord]) -> Problem:
-    todo = action(finding) if finding else ""
-    if status == "replaced":
-        heirs = [node.replaced_by for node in nodes if node.replaced_by]
-        todo = f"Replaced by {', '.join(heirs)}." if heirs else "Already replaced."
+def _quote(finding: Finding) -> str:
+    return "".join(evidence(finding)[:1]) if finding.id == CONTRADICTED else ""
+
+
+def _blame(kind: str, finding: Finding | None, nodes: Sequence[NodeRecord]) -> Problem:
     names = tuple(node.name for node in nodes)
-    if finding is None:
-        return Problem("", status, names, "No cause was recorded.", todo)
-    verb = finding.action if status == "bad" else None
-    return Problem(finding.id, status, names, finding.summary, todo, verb or "")
+    cause = finding.summary if finding else "No cause was recorded."
+    if kind == "bad":
+        ids = tuple(node.instance_id for node in nodes if node.instance_id)
+        if finding is None:
+            return Problem("", kind, names, cause, "", instances=ids)
+        return Problem(finding.id, kind, names, cause, action(finding), finding.action or "", ids)
+    reasons = ", ".join(dict.fromkeys(each for node in nodes for each in node.replaced_for))
+    heirs = ", ".join(node.replaced_by for node in nodes if node.replaced_by)
+    done = f"Replaced by {heirs}" if heirs else "Removed from the cluster"
+    done += f" for {reasons}." if reasons else "."
+    if finding is None and reasons:
+        return Problem(reasons, kind, names, done, "")
+    return Problem(finding.id if finding else "", kind, names, cause, done)
 
 
 def grouped(found: Iterable[Problem]) -> list[Problem]:
@@ -252,7 +316,8 @@ def grouped(found: Iterable[Problem]) -> list[Problem]:
         others = sum(each.cause != first.cause for each in rest)
         cause = f"{first.cause} ({others:,} more like it.)" if others else first.cause
         todo = "Already replaced." if rest and first.kind == "replaced" else first.action
-        merged.append(replace(first, nodes=nodes, cause=cause, action=todo))
+        ids = tuple(dict.fromkeys(name for each in (first, *rest) for name in each.instances))
+        merged.append(replace(first, nodes=nodes, cause=cause, action=todo, instances=ids))
     return merged
 
 

@@ -7,8 +7,9 @@ from typing import Any
 from efalaunch.errors import UsageError
 from efalaunch.model.record import RunRecord
 from efalaunch.report.digest import standing
+from efalaunch.report.words import evidence, facts
 from efalaunch.util.jsondata import AS_WRITTEN, from_data, to_data
-from efalaunch.util.secrets import REDACTED, is_secret_name, redact
+from efalaunch.util.secrets import redact, redact_field
 
 SCHEMA_VERSION = 1
 
@@ -21,9 +22,10 @@ def schema() -> dict[str, Any]:
 
 def to_json(record: RunRecord) -> dict[str, Any]:
     """The published form, with secrets redacted. An unfinished run is never a pass."""
-    document = to_data(record, redact)
-    for table in (document["context"], *(node["versions"] for node in document["nodes"])):
-        table.update(dict.fromkeys(filter(is_secret_name, table), REDACTED))
+    document = to_data(record, redact_field)
+    document["context"] = facts(document["context"])
+    for finding, written in zip(record.findings, document["findings"], strict=True):
+        written["evidence"] = list(map(redact, evidence(finding)))
     return {"schema_version": SCHEMA_VERSION, **document, "verdict": standing(record)}
 
 

@@ -87,7 +87,10 @@ def file_name(name: str) -> str:
 
 def write_reports(record: RunRecord, folder: Path) -> None:
     """Write every report. Each file is replaced whole, so a reader never sees half of one."""
-    _write(folder / "report.json", json.dumps(to_json(record), allow_nan=False) + "\n")
+    _write(
+        folder / "report.json",
+        json.dumps(to_json(record), allow_nan=False, check_circular=False) + "\n",
+    )
     _write(folder / "junit.xml", render_junit(record))
     _write(folder / "summary.md", render_summary(record))
     _write(folder / "report.html", render_page(record))

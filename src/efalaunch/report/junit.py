@@ -10,6 +10,9 @@ from efalaunch.report import digest
 from efalaunch.report.words import (
     TEST_STATUS,
     action,
+    evidence,
+    facts,
+    history,
     measured,
     node_ranges,
     one_line,
@@ -22,7 +25,7 @@ _MOST_TEXT = 20_000
 _VERDICT_TAGS = {"pass": None, "fail": "failure", "inconclusive": "error"}
 _NODE_TAGS = {"good": None, "bad": "failure", "unknown": "error", "replaced": "skipped"}
 _TEST_TAGS = {"ok": None, "unproven": "error"}
-_FINDING_TAGS = {"error": "failure", "unproven": "error"}
+_FINDING_TAGS = {"error": "failure", "unproven": "error", "waived": "skipped"}
 
 
 def render_junit(record: RunRecord) -> str:
@@ -50,8 +53,8 @@ def _suite(record: RunRecord, name: str, cases: list[Element]) -> Element:
     )
     if name == "verdict":
         properties = SubElement(suite, "properties")
-        facts = {"cluster": record.cluster, "instance_type": record.instance_type}
-        for key, value in (facts | record.context | {"endpoint": record.endpoint}).items():
+        about = {"cluster": record.cluster, "instance_type": record.instance_type}
+        for key, value in (about | facts(record.context) | {"endpoint": record.endpoint}).items():
             if value:
                 SubElement(properties, "property", name=one_line(key), value=one_line(value))
     for case in cases:
@@ -98,8 +101,8 @@ def _nodes(record: RunRecord) -> list[Element]:
     cases = []
     for node in record.nodes:
         finding = why.get(node.name) if node.status != "good" else None
-        message = finding.summary if finding else f"{node.name} is {node.status}."
-        lines = [f"{node.name} {node.instance_id or ''} is {node.status}."]
+        message = finding.summary if finding else f"{node.name} is {history(node)}."
+        lines = [f"{node.name} {node.instance_id or ''} is {history(node)}."]
         lines += [_describe([finding])] if finding else []
         cases.append(_case(node.name, _NODE_TAGS[node.status], message, "\n".join(lines)))
     return cases
@@ -127,16 +130,18 @@ def _findings(record: RunRecord) -> list[Element]:
     by_id = defaultdict(list)
     for finding in worst_first(record.findings):
         by_id[finding.id].append(finding)
-    return [
-        _case(name, _FINDING_TAGS.get(digest.kind_of(all_[0])), all_[0].summary, _describe(all_))
-        for name, all_ in by_id.items()
-    ]
+    cases = []
+    for name, alike in by_id.items():
+        kind = digest.kind_of(alike[0])
+        message = ("Waived: " if kind == "waived" else "") + alike[0].summary
+        cases.append(_case(name, _FINDING_TAGS.get(kind), message, _describe(alike)))
+    return cases
 
 
 def _describe(findings: Iterable[Finding]) -> str:
     lines = []
     for finding in findings:
-        lines.append(f"{finding.severity}: {finding.summary}")
+        lines.append(f"{'waived' if finding.waived else finding.severity}: {finding.summary}")
         lines += [f"Nodes: {node_ranges(finding.nodes)}"] if finding.nodes else []
-        lines += [*(f"  {line}" for line in finding.evidence), action(finding)]
-    return "\n".join(filter(None, lines))
+        lines += [*(f"  {line}" for line in evidence(finding)), action(finding)]
+    return "\n".join(map(shown, filter(None, lines)))

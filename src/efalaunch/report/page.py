@@ -16,7 +16,13 @@ from efalaunch.util.text import natural_key, plural
 
 MAX_BYTES = 2_900_000
 
-_MARKS = {"good": "\u2713", "bad": "\u2715", "unknown": "?", "replaced": "\u21bb"}
+_MARKS = {
+    "good": "\u2713",
+    "bad": "\u2715",
+    "unknown": "?",
+    "replaced": "\u21bb",
+    "removed": "\u2212",
+}
 
 
 @dataclass(frozen=True)
@@ -79,7 +85,7 @@ def _view(record: RunRecord) -> dict[str, Any]:
         "record": record,
         "verdict": digest.standing(record),
         "problems": found if len(found) <= 6 else digest.grouped(found),
-        "counts": Counter(node.status for node in record.nodes),
+        "counts": Counter(map(words.status, record.nodes)),
         "anchors": {node.name: f"n{index}" for index, node in enumerate(record.nodes)},
         "labels": _labels([node.name for node in nodes]),
         "switches": _switches(nodes),

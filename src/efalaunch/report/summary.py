@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from efalaunch.model.findings import Finding, worst_first
 from efalaunch.model.record import RunRecord
 from efalaunch.report import digest
-from efalaunch.report.words import action, node_ranges, one_line, rate
-from efalaunch.util.text import plural
+from efalaunch.report.words import action, evidence, node_ranges, one_line, rate
+from efalaunch.util.text import name_list, plural
 
 #: GitHub refuses a job summary over 1 MiB, and a comment over 64 KiB. This fits both.
 MAX_BYTES = 60_000
@@ -32,7 +32,7 @@ def _blocks(record: RunRecord) -> Iterator[str]:
     yield f"## efalaunch: {digest.standing(record).upper()}"
     if note := digest.endpoint_note(record):
         yield f"> **{_text(note)}**"
-    yield f"**{digest.headline(record)}** {_text(digest.subject(record))}."
+    yield f"**{_text(digest.headline(record))}** {_text(digest.subject(record))}."
     yield f"{_text(digest.proof_note(record))}. {_text(digest.fate(record) or '')}".strip()
     yield from _problems(record)
     if results := digest.bandwidths(record):
@@ -43,7 +43,8 @@ def _blocks(record: RunRecord) -> Iterator[str]:
         )
     if record.next_steps:
         yield "### Next"
-        yield _code(record.next_steps, 2000)
+        # One block each: they are choices, and one of them may remove the cluster.
+        yield from (_code([step], 2000) for step in record.next_steps)
     if record.findings:
         yield "### Findings"
         yield from map(_finding, worst_first(record.findings))
@@ -57,10 +58,15 @@ def _problems(record: RunRecord) -> Iterator[str]:
         yield "### What to do"
         yield _table(
             ("Status", "Nodes", "Cause", "Action"),
-            ((p.kind, node_ranges(p.nodes), p.cause, p.action) for p in found[:_MOST_ROWS]),
+            ((p.kind, node_ranges(p.nodes), _cause(p), p.action) for p in found[:_MOST_ROWS]),
         )
     if len(found) > _MOST_ROWS:
         yield f"And {plural(len(found) - _MOST_ROWS, 'more cause')}: see report.html."
+
+
+def _cause(problem: digest.Problem) -> str:
+    ids = f" ({name_list(problem.instances)})" if problem.instances else ""
+    return problem.cause + ids + (problem.quote and f" Raw line: {problem.quote}")
 
 
 def _finding(finding: Finding) -> str:
@@ -69,8 +75,8 @@ def _finding(finding: Finding) -> str:
     parts += [f"Nodes: {_text(node_ranges(finding.nodes))}"] if finding.nodes else []
     parts += [f"To do: {_text(action(finding))}"] if action(finding) else []
     if finding.evidence:
-        evidence = _code(finding.evidence[:12], 400)
-        parts.append(f"<details><summary>Evidence</summary>\n\n{evidence}\n\n</details>")
+        lines = _code(evidence(finding)[:12], 400)
+        parts.append(f"<details><summary>Evidence</summary>\n\n{lines}\n\n</details>")
     return "\n\n".join(parts)
 
 

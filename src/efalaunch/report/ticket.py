@@ -1,13 +1,16 @@
 """The text of a case for AWS Support."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from efalaunch.model.record import NodeRecord, RunRecord, TestRecord
 from efalaunch.report import digest
 from efalaunch.report.case import Case
 from efalaunch.report.words import (
     TEST_STATUS,
+    evidence,
+    facts,
+    history,
     measured,
     moment,
     node_ranges,
@@ -130,8 +133,8 @@ def _impact(record: RunRecord, case: Case) -> Iterator[str]:
 
 
 def _where(record: RunRecord) -> list[str]:
-    facts = {"instance_type": record.instance_type} | record.context
-    return [f"{key.replace('_', ' ')}: {value}" for key, value in facts.items() if value]
+    about = {"instance_type": record.instance_type} | facts(record.context)
+    return [f"{key.replace('_', ' ')}: {value}" for key, value in about.items() if value]
 
 
 def _instance(node: NodeRecord) -> str:
@@ -156,8 +159,9 @@ def _suspects(case: Case, room: _Room) -> list[str]:
 def _findings(case: Case, room: _Room) -> Iterator[str]:
     for finding in case.findings[: room.items]:
         where = f" on {node_ranges(finding.nodes)}" if finding.nodes else ""
-        yield f"{finding.severity} {finding.id}{where}: {finding.summary}"
-        yield from _some([f"  {line}" for line in finding.evidence], room.items)
+        kind = "waived" if finding.waived else finding.severity
+        yield f"{kind} {finding.id}{where}: {finding.summary}"
+        yield from _some([f"  {line}" for line in evidence(finding)], room.items)
     if (left := len(case.findings) - room.items) > 0:
         yield f"({left:,} more in details.txt)"
 
@@ -216,7 +220,8 @@ def _tried(case: Case, ids: dict[str, str], room: _Room) -> list[str]:
             amiss = sum(test.status != "ok" for test in pairs)
             tried = f"{plural(len(pairs), 'pair test')} with {plural(len(partners), 'partner')}"
             steps.append(f"{tried}, of which {amiss} fell short")
-        if node.replaced_by:
-            steps.append(f"replaced by {ids.get(node.replaced_by, node.replaced_by)}")
+        if node.status == "replaced":
+            heir = node.replaced_by and ids.get(node.replaced_by, node.replaced_by)
+            steps.append(history(replace(node, replaced_by=heir)))
         lines += [f"{ids[node.name]}: {'; '.join(steps)}."] if steps else []
     return _some(lines, room.items)

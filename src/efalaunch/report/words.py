@@ -2,14 +2,15 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from itertools import groupby
 from typing import TypeGuard
 
 from efalaunch.model.findings import Finding
+from efalaunch.model.record import NodeRecord
 from efalaunch.util.durations import format_duration
-from efalaunch.util.secrets import redact
+from efalaunch.util.secrets import REDACTED, is_secret_name, redact
 from efalaunch.util.text import natural_key, printable
 
 #: What a test's status means to a reader.
@@ -21,18 +22,40 @@ TEST_STATUS = {
     "unproven": "not proven",
 }
 
+_PURPOSES = {
+    "ssh": "To log in:",
+    "verify": "To test again:",
+    "down": "To remove the cluster, which cannot be undone:",
+    "report": "To prepare a case for AWS Support:",
+    "ttl": "To change its deadline:",
+}
+
 _NUMBERED = re.compile(r"(.*[^0-9])([0-9]{1,9})", re.DOTALL)
 
 
 def shown(text: str, most: int | None = None) -> str:
     """Untrusted text without secrets or control characters, cut after it is redacted."""
-    clean = redact(printable(text))
+    clean = redact(text if text.isprintable() else printable(text))
     return clean if most is None or len(clean) <= most else clean[: most - 3] + "..."
 
 
 def one_line(text: str, most: int | None = None) -> str:
     """`shown`, on a single line."""
-    return shown(" ".join(shown(text).split()), most)
+    clean = shown(text)
+    line = " ".join(clean.split())
+    return line if line == clean and most is None else shown(line, most)
+
+
+def evidence(finding: Finding) -> list[str]:
+    """Its lines of evidence, redacted together, since a private key spans lines."""
+    whole = "\n".join(finding.evidence)
+    clean = redact(whole)
+    return list(finding.evidence) if clean == whole else clean.split("\n")
+
+
+def facts(table: Mapping[str, str]) -> dict[str, str]:
+    """The table without the values of secret-looking names."""
+    return {key: REDACTED if is_secret_name(key) else value for key, value in table.items()}
 
 
 def code_spans(text: str, most: int) -> list[str]:
@@ -84,6 +107,25 @@ def action(finding: Finding) -> str:
     if verb in ("replace", "reboot") and verb not in finding.remedy[:60].lower():
         return f"{verb.capitalize()}: {finding.remedy}"
     return finding.remedy
+
+
+def purpose(command: str) -> str:
+    """The words that introduce a command to run next."""
+    program, _, rest = command.partition(" ")
+    subcommand = rest.partition(" ")[0] if program == "efalaunch" else ""
+    return _PURPOSES.get(subcommand, "You can run:")
+
+
+def status(node: NodeRecord) -> str:
+    """Its status, with 'removed' for a node that left with no successor."""
+    return "removed" if node.status == "replaced" and not node.replaced_by else node.status
+
+
+def history(node: NodeRecord) -> str:
+    """Its status in full: 'good', 'replaced by node-6 for slow-node', 'removed for gpu-xid'."""
+    heir = f" by {node.replaced_by}" if node.replaced_by else ""
+    cause = f" for {', '.join(node.replaced_for)}" if node.replaced_for else ""
+    return status(node) + heir + cause
 
 
 def node_ranges(names: Iterable[str]) -> str:

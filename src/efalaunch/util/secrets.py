@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, lru_cache
 from typing import Any
 from urllib.parse import quote
@@ -222,6 +222,8 @@ def _redact(text: str) -> str:
 
 
 _cached = lru_cache(maxsize=1 << 16)(_redact)
+#: `redact` for the many short strings of a record, where the cost of a call in Python adds up.
+redact_field: Callable[[str], str] = _cached
 
 
 def _redact_key_tails(text: str) -> str:
