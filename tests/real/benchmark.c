@@ -1,6 +1,7 @@
 /* A stand-in for nccl-tests: a real MPI program that prints its table and NCCL's log lines.
  *
  * Its bandwidth is made up. Its rank list and its count of wrong values come from real collectives.
+ * With eight ranks on a host, the bandwidth is a healthy P5's.
  * Each rank leaves its environment in /mnt/ranks. Files in /opt/mood change what a host does:
  * `wait` holds its ranks while it exists, deaf to SIGTERM, and `sockets` makes it log TCP.
  */
@@ -39,21 +40,29 @@ static void leave_environment(struct place me, int rank) {
     fclose(file);
 }
 
+static size_t count_devices(void) {
+    glob_t found;
+    return glob("/sys/class/infiniband/*", 0, NULL, &found) ? 1 : found.gl_pathc;
+}
+
 static void write_log(struct place me, int rank, int ranks) {
     const char *pattern = getenv("NCCL_DEBUG_FILE");
     int sockets = mood("/opt/mood/sockets");
-    char path[512], done[128];
+    char path[512], done[128], provider[128], channel[128];
     snprintf(path, sizeof path, "%.*s%s.%d", (int)(strstr(pattern, "%h") - pattern), pattern,
              me.host, me.pid);
     snprintf(done, sizeof done, "comm 0x10 rank %d nranks %d cudaDev %d busId 530 - Init COMPLETE",
              rank, ranks, me.gpu);
+    snprintf(provider, sizeof provider,
+             "NET/OFI Selected provider is efa, fabric is efa (found %zu nics)", count_devices());
+    snprintf(channel, sizeof channel,
+             "Channel 00/0 : 0[0] -> 2[0] [send] via NET/Libfabric/%zu/GDRDMA",
+             me.gpu % count_devices());
     const char *lines[] = {
         "NCCL version 2.27.7+cuda12.8",
-        sockets ? "NET/Plugin: Could not find: libnccl-net.so."
-                : "NET/OFI Selected provider is efa, fabric is efa (found 1 nics)",
+        sockets ? "NET/Plugin: Could not find: libnccl-net.so." : provider,
         sockets ? "Using network Socket" : "Using network Libfabric",
-        sockets ? "Channel 00/0 : 0[0] -> 2[0] [send] via NET/Socket/0"
-                : "Channel 00/0 : 0[0] -> 2[0] [send] via NET/Libfabric/0/GDRDMA",
+        sockets ? "Channel 00/0 : 0[0] -> 2[0] [send] via NET/Socket/0" : channel,
         done,
     };
     FILE *file = fopen(path, "w");
@@ -74,12 +83,20 @@ static void count_traffic(void) {
     }
 }
 
-static void print_table(struct place *all, int ranks, long size, int wrong) {
-    int split = getenv("NCCL_TESTS_SPLIT_MASK") != NULL;
-    double busbw = split ? 10.0 : 20.0;
+static double bandwidth(const char *program, int split, int ranks, int gpus) {
+    if (gpus < 8) return split ? 10 : 20;
+    if (ranks == gpus) return 465;
+    return split ? 42 : strstr(program, "alltoall") ? 75 : 340;
+}
+
+static void print_table(const char *program, struct place *all, int ranks, long size, int wrong) {
+    const char *split = getenv("NCCL_TESTS_SPLIT_MASK");
+    int mask = split ? strtol(split, NULL, 16) : 0, gpus = 0;
+    for (int r = 0; r < ranks; r++) gpus += !strcmp(all[r].host, all[0].host);
+    double busbw = bandwidth(program, mask != 0, ranks, gpus);
     for (int r = 0; r < ranks; r++)
-        printf("#  Rank %2d Group %2d Pid %6d on %s device %2d [0000:53:00] NVIDIA L40S\n", r,
-               split * all[r].gpu, all[r].pid, all[r].host, all[r].gpu);
+        printf("#  Rank %2d Group %2d Pid %6d on %s device %2d [0000:53:00] NVIDIA %s\n", r,
+               r & mask, all[r].pid, all[r].host, all[r].gpu, gpus < 8 ? "L40S" : "H100 80GB HBM3");
     puts("#  size  count  type  redop  root  time  algbw  busbw  #wrong  time  algbw  busbw  #wrong");
     printf("%12ld %12ld float sum -1", size, size / 4);
     for (int half = 0; half < 2; half++)
@@ -111,6 +128,7 @@ int main(int argc, char **argv) {
     MPI_Iallreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &request);
     for (int done = 0; !done; usleep(2000)) MPI_Test(&request, &done, MPI_STATUS_IGNORE);
     if (me.gpu == 0) count_traffic();
-    if (rank == 0) print_table(all, ranks, largest_size(argc, argv), sum != ranks * (ranks - 1) / 2);
+    int wrong = sum != ranks * (ranks - 1) / 2;
+    if (rank == 0) print_table(argv[0], all, ranks, largest_size(argc, argv), wrong);
     return MPI_Finalize();
 }

@@ -32,9 +32,12 @@ def env_flags(environment):
 class CannedGpus(Node):
     """Only the programs that need hardware are canned. The rest are this machine's own."""
 
-    def __init__(self, root, benchmark):
-        super().__init__(root, "g6e.12xlarge", gpus=GPUS, nvme_gb=1900)
-        self.write("sys/devices/virtual/dmi/id/product_name", TYPE)
+    def __init__(self, root, benchmark, instance_type=TYPE):
+        if instance_type == TYPE:
+            super().__init__(root, "g6e.12xlarge", gpus=GPUS, nvme_gb=1900)
+        else:
+            super().__init__(root, instance_type)
+        self.write("sys/devices/virtual/dmi/id/product_name", instance_type)
         self.answer("samples", self.samples)
         self.change("gpus", "GPU-", f"GPU-{root.name}-", -1)
         for path in ("usr", "tmp", "opt/amazon/openmpi", "bin/ip"):
@@ -45,7 +48,7 @@ class CannedGpus(Node):
             (root / "opt" / folder).mkdir(parents=True)
         for folder in ("bin", "answers"):
             (root / folder).rename(root / "opt/canned" / folder)
-        for name in ("all_reduce", "all_gather", "reduce_scatter"):
+        for name in ("all_reduce", "all_gather", "reduce_scatter", "alltoall"):
             os.link(benchmark, root / f"opt/nccl-tests/build/{name}_perf")
 
     def write(self, path, text=""):
@@ -80,6 +83,8 @@ class Run:
 class Cluster(Network):
     """A subclass adds the daemons, `desk` (where the launcher runs) and its `flags`."""
 
+    instance_type, level = TYPE, "quick"
+
     def __init__(self, folder, visible=(), openmpi=None):
         """`openmpi` is the prefix of an Open MPI to use in place of the system's."""
         super().__init__(folder, [*visible, *filter(None, [openmpi])])
@@ -95,7 +100,7 @@ class Cluster(Network):
     def add_node(self, primary="ens5", secondary="ens6"):
         """It has a second interface in the subnet, and one for Docker. Neither leads anywhere."""
         number = len(self.nodes) + 1
-        canned = CannedGpus(self.folder / f"gpu{number}", self._benchmark)
+        canned = CannedGpus(self.folder / f"gpu{number}", self._benchmark, self.instance_type)
         if self._openmpi:
             canned.link("opt/amazon/openmpi", self._openmpi)
         node = self.add_host(f"gpu{number}")
@@ -113,9 +118,9 @@ class Cluster(Network):
         return node
 
     def start(self, *flags, **environment):
-        """Start `efalaunch verify --level quick`, to be seen to its end by `finish`."""
+        """Start `efalaunch verify`, to be seen to its end by `finish`."""
         folder = self.desk.tree / f"run{len(self._launchers)}"
-        argv = [Path(sys.executable).with_name("efalaunch"), "verify", "--level", "quick"]
+        argv = [Path(sys.executable).with_name("efalaunch"), "verify", "--level", self.level]
         argv += ["--out", folder, *self.flags, *flags]
         process = subprocess.Popen(
             self.desk.enter(*self.prefix, *argv),

@@ -18,8 +18,10 @@ _ABSENT = {"n/a", "not supported"}
 #: row. One that fails after it was opened gets the error in the cells that need the hardware.
 _LOST = re.compile(
     r"^Unable to determine the device handle(?!.*Permissions)"
-    r"|\[GPU is lost\]|\[GPU requires reset\]|(?:, \[Unknown Error\]){4}"
+    r"|\[GPU is lost\]|\[GPU requires reset\]"
 )
+#: A row with this many failed cells is that of a GPU that answers nothing.
+_ALL_CELLS = 4
 
 
 class Rows(dict[K, V]):
@@ -56,7 +58,7 @@ def cells(line: str) -> list[str]:
 
 def is_lost(line: str) -> bool:
     """Whether the line says that a GPU no longer answers."""
-    return bool(_LOST.search(line))
+    return bool(_LOST.search(line)) or line.count("[Unknown Error]") >= _ALL_CELLS
 
 
 def lines_of(output: Output) -> list[str]:

@@ -124,10 +124,11 @@ def cards_of(node: Subject) -> tuple[Card, ...]:
     raise UnknownError(smi.ONE_LOST if lost else "no GPU answered")
 
 
-def require_every_gpu(node: Subject, answered: Collection[int]) -> None:
-    """A table that leaves out a GPU says nothing about it."""
+def require_every_gpu(node: Subject, answered: Collection[int], said: Sequence[str] = ()) -> None:
+    """A table that leaves out a GPU says nothing about it. `said` may show why."""
     if silent := [card.gpu.index for card in cards_of(node) if card.gpu.index not in answered]:
-        raise UnknownError(f"nvidia-smi reported nothing for {smi.gpu_list(silent)}")
+        quote = f" ({said[0]})" if said else ""
+        raise UnknownError(f"nvidia-smi reported nothing for {smi.gpu_list(silent)}{quote}")
 
 
 def lost_gpus(lines: Sequence[str], when: str = "") -> Finding:

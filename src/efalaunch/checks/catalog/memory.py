@@ -91,7 +91,7 @@ def _require_counts(node: Subject, state: smi.Rows[int, Ecc]) -> None:
         or ecc.enabled is False
         or (ecc.enabled is None and not node.is_p_family)
     ]
-    require_every_gpu(node, answered)
+    require_every_gpu(node, answered, state.lost)
 
 
 def _judge_ecc(node: Subject) -> Iterator[Finding]:
@@ -159,7 +159,7 @@ def _judge_remaps(node: Subject) -> Iterator[Finding]:
         )
     yield from _awaiting_reset([i for i, r in state.items() if r.pending and not r.failed])
     by_bus.require_understood()
-    require_every_gpu(node, state)
+    require_every_gpu(node, state, by_bus.lost)
     if node.is_p_family and any(None in remap for remap in state.values()):
         raise UnknownError("nvidia-smi reported N/A")
 
