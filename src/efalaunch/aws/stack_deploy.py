@@ -72,7 +72,9 @@ def plan_deploy(aws: Aws, options: InfraOptions, progress: Progress) -> DeployPl
     zones = describe_zones(aws)
     regular = names.regular_zones(aws.region, (zone.name for zone in zones if zone.available))
     parameters = plan_parameters(options, regular, deployed)
-    parameters |= place_local_zones(options.local_zones, zones, deployed, aws.region)
+    parameters |= place_local_zones(
+        options.local_zones, zones, deployed, aws.region, aws.options.profile
+    )
     if state and (removed := parts_removed(deployed, parameters)):
         _refuse_while_used(aws, state, f"remove {' and '.join(removed)}")
     return DeployPlan(parameters, state)
@@ -199,5 +201,6 @@ def _refuse_while_used(aws: Aws, state: StackState, action: str) -> None:
         more = f" and {len(users) - _SHOWN} more" if len(users) > _SHOWN else ""
         raise UsageError(
             f"Cannot {action} while the stack is in use by {', '.join(users[:_SHOWN])}{more}.",
-            "Remove each cluster with `efalaunch down NAME`, and any other instance yourself.",
+            f"Remove each cluster with `{aws.options.command('down', 'NAME')}`, and any other "
+            "instance yourself.",
         )

@@ -1,5 +1,6 @@
 """Decide what to ask of CloudFormation, and explain what it answers. Nothing here calls AWS."""
 
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Network
@@ -191,12 +192,17 @@ def _place_zones(zones: Sequence[str], deployed: Mapping[str, str]) -> dict[str,
 
 
 def place_local_zones(
-    wanted: Sequence[str], zones: Sequence[Zone], deployed: Mapping[str, str], region: str
+    wanted: Sequence[str],
+    zones: Sequence[Zone],
+    deployed: Mapping[str, str],
+    region: str,
+    profile: str | None = None,
 ) -> dict[str, str]:
     """The Local Zones' parameters. One that is deployed keeps its place, and so its subnets."""
     words = " ".join(wanted).replace(",", " ").lower().split()
     require(words or not wanted, "--local-zone is empty.", "Give one like us-east-1-dfw-2a.")
-    adding = dict.fromkeys(_local_zone(word, zones, region) for word in words if word != "none")
+    named = (word for word in words if word != "none")
+    adding = dict.fromkeys(_local_zone(word, zones, region, profile) for word in named)
     placed = {key: deployed.get(key, "") for key in _LOCAL_KEYS}
     if "none" in words:
         require(
@@ -215,15 +221,16 @@ def place_local_zones(
     return placed | dict(zip(free, new, strict=False))
 
 
-def _local_zone(word: str, zones: Sequence[Zone], region: str) -> str:
+def _local_zone(word: str, zones: Sequence[Zone], region: str, profile: str | None) -> str:
     local = sorted((zone for zone in zones if zone.local), key=lambda zone: zone.name)
+    account = shlex.join(["--region", region, *(["--profile", profile] if profile else [])])
     for zone in local:
         if word in (zone.name, zone.id):
             require(
                 zone.opted_in,
                 f"The account has not opted in to {zone.name}. Only AWS Support can undo that, "
                 "so efalaunch leaves it to you.",
-                f"Run `aws ec2 modify-availability-zone-group --region {region} --group-name "
+                f"Run `aws ec2 modify-availability-zone-group {account} --group-name "
                 f"{zone.group} --opt-in-status opted-in`, then deploy again.",
             )
             return zone.name

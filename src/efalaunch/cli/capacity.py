@@ -37,7 +37,7 @@ def capacity_text(found: "Capacity", search: CapacityOptions) -> str:
 
 
 def _when(moment: datetime | None) -> str | None:
-    return moment and f"{moment.astimezone(UTC):%Y-%m-%d %H:%M}"
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M}" if moment else None
 
 
 def _held(found: "Capacity", search: CapacityOptions) -> list[str]:

@@ -123,7 +123,8 @@ def end_batch(aws: Aws, cluster_id: str, first_node: int, known: Sequence[str] =
     found = _batch(aws, cluster_id, first_node, ("pending", "running", "stopping", "stopped"))
     result = terminate(aws, cluster_id, [instance.id for instance in found])
     for id_, reason in result.refused.items():
-        raise AwsError(f"Could not terminate {id_}: {reason}.", "Run `efalaunch down`.")
+        remedy = f"Run `{aws.options.command('down')}`."
+        raise AwsError(f"Could not terminate {id_}: {reason}.", remedy)
 
 
 def wait_until_running(

@@ -100,7 +100,9 @@ def _claim_name(aws: Aws, plan: LaunchPlan) -> None:
     if not resources.claim_key_pair(aws, key_name, plan.key.public, plan.tags):
         owner = (resources.key_pair_tags(aws, key_name) or {}).get(tags.OWNER)
         finding = name_taken(plan.name, owner, has_nodes=False)
-        raise UsageError(finding.summary, finding.remedy)
+        raise UsageError(
+            f"The name {plan.name} is in use, so nothing was launched.", findings=[finding]
+        )
 
 
 class _Search:

@@ -12,7 +12,7 @@ from efalaunch.cluster.plan.request import Placement
 from efalaunch.cluster.plan.site import Site
 from efalaunch.cluster.plan.survey import Survey, own_placement_group
 from efalaunch.model.findings import Finding
-from efalaunch.model.options import LaunchOptions, Route, require
+from efalaunch.model.options import AwsOptions, LaunchOptions, Route, require
 from efalaunch.model.stacks import regular_zones
 from efalaunch.util.text import plural
 
@@ -47,7 +47,11 @@ class _Objection:
 
 
 def wanted_subnets(
-    region: str, site: Site, options: LaunchOptions, reservation: Reservation | None
+    region: str,
+    account: AwsOptions,
+    site: Site,
+    options: LaunchOptions,
+    reservation: Reservation | None,
 ) -> tuple[Subnet, ...]:
     """Those in the zone that --zone or the reservation names, or else all.
 
@@ -57,7 +61,7 @@ def wanted_subnets(
     if options.zone is not None:
         zone = options.zone.strip().lower()
         subnets = tuple(s for s in subnets if zone in (s.zone, s.zone_id))
-        remedy = _how_to_get_a_subnet(site, options, zone)
+        remedy = _how_to_get_a_subnet(account, site, options, zone)
         require(subnets, f"There is no subnet in the zone {zone[:40]!r}.", remedy)
     elif not reservation and not options.subnet:
         return tuple(s for s in subnets if regular_zones(region, [s.zone]))
@@ -74,23 +78,23 @@ def wanted_subnets(
         )
         where = f"{reservation.id} is in {reservation.zone or reservation.zone_id}"
         require(subnets or not options.zone, f"{where}, not in --zone.", "Leave --zone out.")
-        remedy = _how_to_get_a_subnet(site, options, reservation.zone or reservation.zone_id)
+        remedy = _how_to_get_a_subnet(
+            account, site, options, reservation.zone or reservation.zone_id
+        )
         require(subnets, f"{where}, where there is no subnet.", remedy)
     return subnets
 
 
-def _how_to_get_a_subnet(site: Site, options: LaunchOptions, zone: str) -> str:
+def _how_to_get_a_subnet(account: AwsOptions, site: Site, options: LaunchOptions, zone: str) -> str:
     known = ", ".join(dict.fromkeys(f"{s.zone} ({s.zone_id})" for s in site.subnets))
     if options.subnet:
         return f"There are subnets in {known}. Give a --subnet in the zone."
     if _LOCAL_ZONE.fullmatch(zone):
-        return (
-            f"That is a Local Zone. Add it to the stack with `efalaunch infra deploy --local-zone "
-            f"{zone}`, or give a --subnet in it."
-        )
+        deploy = account.command("infra", "deploy", "--local-zone", zone)
+        return f"That is a Local Zone. Add it to the stack with `{deploy}`, or give a --subnet."
     return (
-        f"There are subnets in {known}. `efalaunch infra deploy` adds the region's new zones; "
-        "or give a --subnet in the zone."
+        f"There are subnets in {known}. `{account.command('infra', 'deploy')}` adds the region's "
+        "new zones; or give a --subnet in the zone."
     )
 
 

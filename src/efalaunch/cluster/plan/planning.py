@@ -70,7 +70,7 @@ def plan_launch(
     instance_type = describe_type(aws, type_name)
     choose_layout(instance_type, options.nic_layout, count)
     site = find_site(aws, options, route)
-    subnets = wanted_subnets(aws.region, site, options, reservation)
+    subnets = wanted_subnets(aws.region, aws.options, site, options, reservation)
     pools = border_groups(aws, (subnet.zone for subnet in subnets))
     site = replace(site, subnets=subnets, border_groups=pools)
     image = resolve_image(aws, options.ami, instance_type.architecture)

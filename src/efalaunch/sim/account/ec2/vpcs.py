@@ -196,8 +196,8 @@ def create_subnet(region: Region, params: Json) -> Json:
         not clash, "InvalidSubnet.Conflict", f"The CIDR '{block}' conflicts with another subnet"
     )
     zones = catalog.zone_ids(region)
-    named = params.get("AvailabilityZone") or params.get("AvailabilityZoneId") or min(zones)
-    zone = catalog.zone_name(region, named)
+    named = params.get("AvailabilityZone") or params.get("AvailabilityZoneId")
+    zone = catalog.zone_name(region, named or min(catalog.zones(region.name)))
     fields = {
         "VpcId": vpc["VpcId"],
         "CidrBlock": str(block),
