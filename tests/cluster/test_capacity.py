@@ -90,6 +90,15 @@ def test_a_reservation_that_the_launch_would_pass_by_is_pointed_out(account, res
     assert not warnings(account.plan(capacity_reservation=id_))
 
 
+def test_a_reservation_implies_the_places_that_are_free(account, reserve):
+    id_ = reserve(3)
+    assert not warnings(account.plan(None, None, capacity_reservation=id_))
+    account.launch(type=None, count=1, capacity_reservation=id_)
+    plan = account.plan(None, None, capacity_reservation=id_)
+    assert (plan.request["InstanceType"], plan.request["MaxCount"]) == (SMALL, 2)
+    assert "--count 3 --wait" in warnings(plan)["reservation-partly-used"].remedy
+
+
 def test_the_interface_quota_is_for_each_zone_in_preflight_and_at_launch(account, quota):
     first, second = (account.sim.outputs()[f"Zone{n}"] for n in (1, 2))
     quota("L-DF5E4CA3", 2)
@@ -133,6 +142,8 @@ def test_a_capacity_block_is_waited_for_and_its_end_is_heeded(account):
     )
 
     assert "reservation-mismatch" in errors(account.plan(P5, 3, capacity_reservation=tomorrow))
+
+    assert account.plan(None, None, capacity_reservation=tomorrow).count == 2
 
     soon = buy_block(account, StartDateRange=datetime.now(UTC) + timedelta(seconds=3))
     plan = account.plan(P5, capacity_reservation=soon, wait=3600, ttl=7 * 86400)

@@ -53,7 +53,7 @@ def instance_type_of(type_name: str) -> str:
 
 def offer_request(search: CapacityOptions, now: datetime) -> dict[str, Any]:
     """The arguments of DescribeCapacityBlockOfferings."""
-    start, end = search.start_after, search.end_before
+    start, end = search.window
     require(
         start is None or start <= now + timedelta(weeks=MAX_WEEKS_AHEAD),
         f"EC2 sells blocks that start within {MAX_WEEKS_AHEAD} weeks.",

@@ -1,10 +1,10 @@
 """What to ask EC2 for when looking for a Capacity Block."""
 
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 
 from efalaunch.errors import UsageError
-from efalaunch.model.options import option, require
+from efalaunch.model.options import Options, option, require
 from efalaunch.util.durations import format_duration, parse_duration
 
 DAY = 86400
@@ -24,7 +24,7 @@ def parse_moment(text: str) -> datetime:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CapacityOptions:
+class CapacityOptions(Options):
     """Which reservations to list, and which Capacity Blocks to price."""
 
     type: str | None = field(
@@ -41,18 +41,23 @@ class CapacityOptions:
             parse_duration,
         ),
     )
-    start_after: datetime | None = field(
-        default=None, metadata=option("A block's earliest start, in UTC.", "DATE", parse_moment)
+    start_after: str | None = field(
+        default=None, metadata=option("A block's earliest start, in UTC.", "DATE")
     )
-    end_before: datetime | None = field(
-        default=None, metadata=option("A block's latest end, in UTC.", "DATE", parse_moment)
+    end_before: str | None = field(
+        default=None, metadata=option("A block's latest end, in UTC.", "DATE")
     )
     ended: bool = field(
         default=False, metadata=option("Also list expired and cancelled reservations.")
     )
 
     def __post_init__(self) -> None:
-        if self.count is not None or self.duration or self.start_after or self.end_before:
+        for name in ("start_after", "end_before"):
+            if isinstance(moment := getattr(self, name), date):
+                object.__setattr__(self, name, moment.isoformat())
+        super().__post_init__()
+        start, end = self.window
+        if self.count is not None or self.duration is not None or start or end:
             require(
                 self.type and self.type.strip() and self.count is not None,
                 "Offers are for a type and a count.",
@@ -63,7 +68,7 @@ class CapacityOptions:
             f"--count {self.count} is out of range.",
             "Give 1 or more.",
         )
-        days = (self.duration or DAY) / DAY
+        days = 1 if self.duration is None else self.duration / DAY
         nearest = sorted(sorted(BLOCK_DAYS, key=lambda sold: abs(sold - days))[:2])
         require(
             days in BLOCK_DAYS,
@@ -72,9 +77,18 @@ class CapacityOptions:
             f"Give --duration {nearest[0]}d or {nearest[1]}d.",
         )
         require(
-            not self.start_after or not self.end_before or self.start_after < self.end_before,
+            start is None or end is None or start < end,
             "--end-before is not later than --start-after.",
             "Leave room between them for the whole block.",
+        )
+
+    @property
+    def window(self) -> tuple[datetime | None, datetime | None]:
+        """The earliest start and the latest end."""
+        start, end = self.start_after, self.end_before
+        return (
+            None if start is None else parse_moment(start),
+            None if end is None else parse_moment(end),
         )
 
     @property

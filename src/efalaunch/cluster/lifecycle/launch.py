@@ -198,7 +198,7 @@ class _Search:
         waited = f" in {format_duration(plan.options.wait)}" if plan.options.wait else ""
         summary = f"No zone had capacity for {plan.count} x {plan.instance_type.name}{waited}."
         remedy = (
-            "Keep trying with --wait 2h, use a Capacity Block with --capacity-reservation, "
+            "Keep trying with --wait 2h, look for a Capacity Block with `efalaunch capacity`, "
             "or try --placement-group none, fewer nodes or another --region."
         )
         return CapacityError(

@@ -65,6 +65,7 @@ def plan_launch(
     owner = aws.owner
     reservation = _reservation(aws, options)
     type_name, count = type_and_count(options, reservation)
+    implied = _partly_used(reservation) if reservation and options.count is None else []
     options = replace(options, type=type_name, count=count)
     name, cluster_id = naming.new_identity(options.name, type_name.strip())
     instance_type = describe_type(aws, type_name)
@@ -114,6 +115,7 @@ def plan_launch(
         *judge_plan(plan, survey),
         *choice.findings,
         *access_findings,
+        *implied,
         *_cut_short(plan.ttl, default_ttl),
     ]
     findings += _rehearsal(aws, plan, refused=any(f.severity == "error" for f in findings))
@@ -137,6 +139,21 @@ def type_and_count(options: LaunchOptions, reservation: Reservation | None) -> t
             "Nothing says what to launch.", "Give --type and --count, or --capacity-reservation."
         )
     return type_name, count
+
+
+def _partly_used(reservation: Reservation) -> list[Finding]:
+    """Nodes that are still shutting down hold their places, and would shrink the next cluster."""
+    if not 0 < reservation.free < reservation.total:
+        return []
+    return [
+        Finding(
+            id="reservation-partly-used",
+            severity="warning",
+            summary=f"Only {reservation.free} of the {reservation.total} places in "
+            f"{reservation.id} are free, so the cluster will be that small.",
+            remedy=f"To wait for the rest, give --count {reservation.total} --wait 30m.",
+        )
+    ]
 
 
 def time_to_live(
