@@ -92,7 +92,7 @@ def test_the_grid_follows_the_topology_and_needs_no_colour(show):
     nodes = tuple(records.node(i, s, topology=("top", "ab"[i % 2])) for i, s in enumerate(statuses))
     page = show(records.run(nodes=nodes))
     cells = [s.locator(".cell").all_inner_texts() for s in page.locator("#grid .switch").all()]
-    assert cells == [["\u2713 node-0", "? node-2"], ["\u2715 node-1", "\u21bb node-3"]]
+    assert cells == [["\u2713 node-0", "? node-2"], ["\u2715 node-1", "\u2212 node-3"]]
 
 
 def test_a_slow_node_stands_below_the_rest(show):
