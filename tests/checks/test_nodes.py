@@ -104,10 +104,15 @@ def test_bash_as_sh_gives_the_same_answer(node):
         ("clock", "0.000001", "0.250000", ["clock:warning"]),
         ("proc/meminfo", "5128", "0", ["huge-pages:warning"]),
         ("proc/self/limits", "unlimited", "8388608", ["memlock:warning"]),
-        ("sys/block/nvme3n1/device/model", "Instance", "Other", ["nvme-missing:replace"]),
+        (
+            "sys/block/nvme3n1/device/model",
+            "Instance",
+            "Elastic Block Store",
+            ["nvme-missing:replace"],
+        ),
         ("sys/class/infiniband/rdmap3s0/device/device", "efa1", "1021", ["efa-missing:replace"]),
         ("sys/class/infiniband/rdmap3s0/device/p2p", "NVIDIA", "", ["gpudirect-support:warning"]),
-        ("sys/devices/virtual/dmi/id/product_name", "p5.", "p5e.", ["type-mismatch:warning"]),
+        ("sys/devices/virtual/dmi/id/product_name", "p5.", "p5e.", ["type-mismatch:unproven"]),
     ],
 )
 def test_one_changed_answer_gives_one_finding(node, answer, old, new, expected):

@@ -36,7 +36,7 @@ def test_kernel_logs(node, sample, name, expected, label):
 )
 def test_fi_info(node, sample, name, devices):
     node.answer("domains", sample(f"fi-info-{name}"), f"exit {0 if devices else 61}")
-    assert node.probe().answers[DOMAINS] == devices
+    assert node.probe().answers[DOMAINS].usable == devices
 
 
 @pytest.mark.parametrize(
