@@ -84,6 +84,8 @@ def _lines(result: "Diagnosis") -> Iterator[tuple[str, str]]:
             yield _wrapped(f"Seen {seen}."), ""
         yield from ((f"{_INDENT}{line}", "dim") for line in finding.evidence)
         yield _wrapped(("" if finding.severity == "info" else "Fix: ") + finding.remedy), ""
+    if result.folder:
+        yield from (("", ""), (f"The evidence is in {result.folder}.", ""))
     if result.exit_code == 0:
         yield from (("", ""), (_conclusion(result), ""))
 
@@ -107,6 +109,10 @@ def _seen(finding: Finding) -> str:
 
 
 def _conclusion(result: "Diagnosis") -> str:
+    if result.dumps or result.ras_reports:
+        return "No error found: no rank is seen to wait for another."
+    if result.files and result.transport == "unknown" and result.info_on:
+        return "No error found, but these lines do not show the transport."
     if result.files and result.transport == "unknown":
         return "No error found, but nothing here shows the transport: that needs NCCL_DEBUG=INFO."
     return "No error found."
@@ -121,7 +127,11 @@ def _overview(result: "Diagnosis") -> str:
         "libfabric": result.libfabric_version,
     }
     known = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
-    return f"Transport: {result.transport}\nVersions:  {known or 'not in the log'}"
+    lines = [f"Transport: {result.transport}", f"Versions:  {known or 'not in the log'}"]
+    counts = {"flight-recorder dump": result.dumps, "RAS report": result.ras_reports}
+    if read := name_list(plural(count, noun) for noun, count in counts.items() if count):
+        lines.append(f"Read:      {read}")
+    return "\n".join(lines)
 
 
 def _describe(host: "HostEvidence") -> tuple[str | None, ...]:

@@ -31,10 +31,12 @@ def _sighted(job: Job) -> Iterator[Claim]:
             host = job.seen.host_name(who)
             if severity := _in_context(signature, host, job):
                 lines = tuple(sightings.lines.get(who, ()))
-                detail = ""
+                detail = sightings.details.get(who, "")
                 if severity == "info" and signature.cause.id in _WHY_NO_EFA:
-                    detail = "That does this job no harm."
-                yield Claim(signature.cause.id, severity, host, lines, count, detail, signature)
+                    detail = f"{detail} That does this job no harm.".strip()
+                rank = who if isinstance(who, int) else None
+                id = signature.cause.id
+                yield Claim(id, severity, host, lines, count, detail, signature, rank)
 
 
 def _unexplained_plugin_failures(sighted: list[Claim], job: Job) -> Iterator[Claim]:

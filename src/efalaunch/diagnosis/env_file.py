@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from efalaunch.diagnosis.citation import cite
 from efalaunch.diagnosis.observations import Setting
 from efalaunch.errors import UsageError
 from efalaunch.util.text import printable, read_text
@@ -16,7 +17,10 @@ _ASSIGNMENT = re.compile(rf"({_NAME})=(.*)", re.DOTALL)
 _PLAIN_LINE = re.compile(rf"({_NAME}) *= *(.*)")
 #: A member of a JSON object, copied without its braces.
 _MEMBER = re.compile(rf'"({_NAME})" *: *(.*?),?')
-_COMMAND = re.compile(r"(?i:ENV)\s+|export\s+|declare\s+-x\s+")
+_DOCKER_ENV = re.compile(r"ENV\s+|env\s+(?=\w+\s)")
+#: An assignment with more after it. In the output of `env`, `A=b;c` is one value.
+_SHELL_LINE = re.compile(rf"""{_NAME}=(?:"[^"]*"|'[^']*'|[^\s"']*);?\s+[^#\s]""")
+_BEFORE_ASSIGNMENTS = {"export", "env", "sudo", "then", "do", "else", "RUN", "-x", "-e", "--env"}
 _MAX_LINE = 20_000
 
 
@@ -27,7 +31,7 @@ def read_env_file(path: Path) -> list[Setting]:
     pairs = _from_json(text, path) if as_json else _from_lines(text)
     settings = {
         name: Setting(
-            name, value.strip(), printable(f"{path}:{line}: {name}={value[:200]}"), "file"
+            name, value.strip(), cite(f"{printable(str(path))}:{line}", f"{name}={value}"), "file"
         )
         for name, value, line in pairs
     }
@@ -41,14 +45,26 @@ def read_env_file(path: Path) -> list[Setting]:
 
 def _from_lines(text: str) -> Iterator[tuple[str, str, int]]:
     for number, line in _joined_lines(text):
-        if command := _COMMAND.match(line):
-            words = _words(line[command.end() :])
-            if command[0].upper().startswith("ENV") and words and "=" not in words[0]:
+        plain = _PLAIN_LINE.fullmatch(line) or _MEMBER.fullmatch(line)
+        if docker := _DOCKER_ENV.match(line):
+            words = _words(line[docker.end() :])
+            if words and "=" not in words[0]:
                 words = [f"{words[0]}={' '.join(words[1:])}"]  # the older "ENV NAME value"
-            matches = filter(None, map(_ASSIGNMENT.fullmatch, words))
-            yield from ((match[1], match[2], number) for match in matches)
-        elif match := _PLAIN_LINE.fullmatch(line) or _MEMBER.fullmatch(line):
-            yield match[1], match[2].partition(" #")[0].strip().strip("\"'"), number
+            yield from ((name, value, number) for name, value in _assigned(words))
+        elif plain and not _SHELL_LINE.match(line):
+            yield plain[1], plain[2].partition(" #")[0].strip().strip("\"'"), number
+        else:
+            yield from ((name, value, number) for name, value in _assigned(_words(line)))
+
+
+def _assigned(words: list[str]) -> Iterator[tuple[str, str]]:
+    """The assignments before each command, and those that `export`, `env` or `-x` is given."""
+    expected = True
+    for word in words:
+        if expected and (match := _ASSIGNMENT.fullmatch(word)):
+            yield match[1], match[2]
+        else:
+            expected = word in _BEFORE_ASSIGNMENTS or set(word) <= set(";&|(")
 
 
 def _joined_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -67,8 +83,10 @@ def _joined_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _words(text: str) -> list[str]:
+    lexer = shlex.shlex(text, posix=True, punctuation_chars=";&|")
+    lexer.whitespace_split = True
     try:
-        return shlex.split(text, comments=True)
+        return list(lexer)
     except ValueError:
         return text.split()
 

@@ -109,18 +109,38 @@ def _communicator(seen: Observations, message: Message, match: re.Match[str]) ->
     if message.device and 0 < int(message.device) < 16:
         host.top_device = max(host.top_device, int(message.device))
     if ranks > seen.world_size:
-        seen.world_size, seen.rank_hosts = ranks, {}
+        seen.world_size, seen.rank_hosts, seen.process_ranks = ranks, {}, {}
     if ranks == seen.world_size and len(seen.rank_hosts) < MAX_PROCESSES:
         first = seen.rank_hosts.setdefault(rank, host.name)
         if first != host.name:
             seen.rank_hosts[rank] = UNNAMED
+        if message.pid and len(seen.process_ranks) < MAX_PROCESSES:
+            seen.process_ranks.setdefault((host.name, int(message.pid)), rank)
 
 
 def _completed(seen: Observations, message: Message, _: re.Match[str]) -> None:
     process = seen.process(message)
     if not process.completed:
         process.completed = True
+        seen.last_init = seen.order_of(message)
         process.host.note("completed", "", message)
+
+
+def _interface(seen: Observations, message: Message, match: re.Match[str]) -> None:
+    host = seen.process(message).host
+    host.note("interface", match[1], message)
+    if match[2] and host.name and len(seen.aliases) < MAX_PROCESSES:
+        # Hosts that share an address, such as Docker's bridge, are not the same host.
+        known = seen.aliases.setdefault(match[2], host.name)
+        seen.aliases[match[2]] = known if known == host.name else match[2]
+
+
+def _finished(seen: Observations, message: Message, _: re.Match[str]) -> None:
+    seen.finished_at = seen.order_of(message)
+
+
+def _harness(seen: Observations, message: Message, match: re.Match[str]) -> None:
+    seen.run_closed = match[1] == "stop"
 
 
 def _device(seen: Observations, message: Message, _: re.Match[str]) -> None:
@@ -158,6 +178,7 @@ def _instance(seen: Observations, message: Message, match: re.Match[str]) -> Non
 
 def _remember(seen: Observations, message: Message, name: str, value: str, seen_in: str) -> None:
     key = (name, value, seen_in)
+    seen.info_on |= (name, value.upper()) == ("NCCL_DEBUG", "INFO") and seen_in != "prose"
     if key not in seen.settings:
         if len(seen.settings) >= MAX_VALUES:
             return
@@ -185,6 +206,12 @@ _PROVIDER = (
     r"(?:[^(]{0,120}\(found (\d{1,4}) nics)?"
 )
 _CHANNEL = rf" via NET/{_NETWORK}(?:/|(?<=/Socket))(?:(\d{{1,3}})[\d()]*(/GDRDMA)?)?"
+_INTERFACE = r"Using (?:\[0\])?([\w.@-]{1,20}):(\d+\.\d+\.\d+\.\d+)?"
+#: What torchrun, Megatron, Lightning, Transformers and torchtitan print when training is over.
+_FINISHED_KEYS = (
+    "worker group successfully finished", "[after training is done]", "`Trainer.fit` stopped: ",
+    "'train_runtime': ", "Training completed",
+)  # fmt: skip
 _RANKS = r"rank (\d{1,7}) nranks (\d{1,7}) cudaDev()"
 _VERSION_TUPLE = r"NCCL version(?: is)?:? +\((\d{1,3}), (\d{1,3}), (\d{1,3})\)"
 _PLUGIN_FAILURE_KEYS = (
@@ -228,8 +255,10 @@ FACTS = (
     Fact("Setting NCCL_PROTO", "", _note("plugin set protocol")),
     Fact("Adding NCCL_PROTO", "", _note("plugin set protocol")),
     Fact("force simple protocol", "", _note("plugin set protocol")),
-    Fact("Bootstrap : Using", r"Using (?:\[0\])?([\w.@-]{1,20}):", _note("interface")),
-    Fact("Bootstrap: Using", r"Using (?:\[0\])?([\w.@-]{1,20}):", _note("interface")),
+    Fact("Bootstrap : Using", _INTERFACE, _interface),
+    Fact("Bootstrap: Using", _INTERFACE, _interface),
+    *(Fact(key, "", _finished) for key in _FINISHED_KEYS),
+    Fact('"key": "run_st', r'MLLOG .*"key": "run_(start|stop)"', _harness),
     Fact("My host id: i-", r"(My) host id: (i-[0-9a-f]{17})", _instance),
     Fact("Peer host id: i-", r"(Peer) host id: (i-[0-9a-f]{17})", _instance),
     Fact(

@@ -11,7 +11,7 @@ from efalaunch.model.hardware import Hardware
 from efalaunch.util.text import natural_key
 
 #: The place in the order of reading of a claim that rests on no single error line.
-LAST = 1 << 62
+LAST = 1 << 100
 _WIDEST_FIRST: tuple[Span, ...] = ("many nodes", "maybe", "one node")
 TCP_PROVIDERS = {"tcp", "sockets", "udp", "net"}
 
@@ -28,6 +28,13 @@ class Claim:
     #: Follows the cause's summary.
     detail: str = ""
     signature: Signature | None = None
+    #: The global rank that logged it, where a host is not known or is not enough.
+    rank: int | None = None
+    #: Replaces the cause's and the signature's.
+    remedy: str = ""
+    #: Its detail and lines go first in the finding.
+    leads: bool = False
+    names_culprit: bool = False
 
 
 def claim(id: str, host: str, lines: Iterable[str], detail: str = "") -> Claim:

@@ -3,45 +3,78 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from efalaunch.diagnosis.claims import claims_of
+from efalaunch.diagnosis.citation import safe
 from efalaunch.diagnosis.job import LAST, Claim, Job
-from efalaunch.diagnosis.observations import UNNAMED, Observations
+from efalaunch.diagnosis.observations import UNNAMED, Observations, file_of
+from efalaunch.diagnosis.remedies import remedy_for
 from efalaunch.diagnosis.signatures import STAGES, causes
 from efalaunch.model.findings import SEVERITY_ORDER, Finding, Severity
 from efalaunch.util.text import name_list, natural_key
 
 _MAX_EVIDENCE = 3
+#: Of these, only the first to be logged is news; the rest are the same failure again.
+_TOLD_ONCE = ("job-died", "process-killed", "process-crashed", "nvshmem-failed", "deepep-failed")
+#: What peers log, sooner than the launcher does, when a process dies.
+_ECHOES = ("peer-exited", "peer-unreachable")
+
+Groups = dict[tuple[str, Severity], list[Claim]]
 
 
-def judge(job: Job, extra: Iterable[Claim] = ()) -> list[Finding]:
-    """The findings of a job."""
-    return findings_of([*claims_of(job), *extra], job)
+def findings_of(claims: Iterable[Claim], job: Job, others: Iterable[Finding] = ()) -> list[Finding]:
+    """Merge claims across hosts and ranks, and list the findings with `others` among them.
 
-
-def in_order(findings: Iterable[Finding]) -> list[Finding]:
-    """The gravest first, and each cause before its consequences. Equals keep their order."""
-    return sorted(
-        findings, key=lambda f: (SEVERITY_ORDER[f.severity], STAGES.index(causes()[f.id].stage))
-    )
-
-
-def findings_of(claims: Iterable[Claim], job: Job) -> list[Finding]:
-    """Merge claims, across hosts and ranks."""
-    groups: dict[tuple[str, Severity], list[Claim]] = {}
+    The gravest come first, and each cause before its consequences.
+    """
+    groups: Groups = {}
     for one in claims:
         groups.setdefault((one.id, one.severity), []).append(one)
     _fold_milder(groups)
-    _drop_explained(groups)
+    stages = _stages(groups)
+    _drop_explained(groups, stages)
     _promote_first_warning(groups)
     ordered = sorted(groups.values(), key=lambda group: min(map(_first_seen, group)))
-    return in_order(_finding(group, job) for group in ordered)
+    explained = bool(set(stages.values()) - {"set-up", "fallback", "ending"})
+    findings = [_finding(group, job, explained) for group in ordered]
+    return sorted(
+        [*findings, *others],
+        key=lambda f: (
+            SEVERITY_ORDER[f.severity],
+            STAGES.index(stages.get(f.id, causes()[f.id].stage)),
+        ),
+    )
+
+
+def _stages(groups: Groups) -> dict[str, str]:
+    """Each error's stage. An exception or a signal is a cause only if nothing failed before it."""
+    firsts = {
+        id: min(map(_first_seen, group))
+        for (id, severity), group in groups.items()
+        if severity == "error"
+    }
+    stages = {id: causes()[id].stage for id in firsts}
+    for id, first in firsts.items():
+        if causes()[id].stage != "stop" and id != "program-exception":
+            continue
+        # The files of different ranks are in no order of time.
+        earlier = {
+            other
+            for other, seen in firsts.items()
+            if seen < first
+            and file_of(seen) == file_of(first)
+            and causes()[other].stage not in ("set-up", "fallback")
+        }
+        if id not in ("time-limit", "job-cancelled"):
+            earlier -= {*_ECHOES, "job-died"}
+        if earlier:
+            stages[id] = "ending"
+    return stages
 
 
 def _first_seen(one: Claim) -> int:
     return one.lines[0][0] if one.lines else LAST + 1
 
 
-def _fold_milder(groups: dict[tuple[str, Severity], list[Claim]]) -> None:
+def _fold_milder(groups: Groups) -> None:
     """Keep a milder form of a cause apart only where it names other hosts, so none is blamed."""
     for id, severity in sorted(groups, key=lambda key: -SEVERITY_ORDER[key[1]]):
         graver = next(groups[id, s] for s in SEVERITY_ORDER if (id, s) in groups)
@@ -51,44 +84,59 @@ def _fold_milder(groups: dict[tuple[str, Severity], list[Claim]]) -> None:
             graver += (replace(one, lines=(), detail="") for one in groups.pop((id, severity)))
 
 
-def _drop_explained(groups: dict[tuple[str, Severity], list[Claim]]) -> None:
+def _drop_explained(groups: Groups, stages: dict[str, str]) -> None:
     """One failure sets off a train of vague errors and warnings, which add nothing to it."""
     known = [
-        (causes()[id].stage, min(map(_first_seen, group)))
+        (stages[id], min(map(_first_seen, group)))
         for (id, severity), group in groups.items()
-        if severity == "error" and causes()[id].stage != "unexplained"
+        if severity == "error" and stages[id] not in ("unexplained", "ending")
     ]
     if any(stage not in ("set-up", "fallback") for stage, _ in known):
         groups.pop(("nccl-error", "error"), None)
+        # What the launcher adds to a known cause is the node.
+        died = groups.pop(("job-died", "error"), [])
+        if placed := [one for one in died if one.host and _names_host(one)]:
+            groups["job-died", "error"] = placed
     warnings = groups.get(("nccl-warning", "warning"))
     if warnings and any(first < min(map(_first_seen, warnings)) for _, first in known):
         del groups["nccl-warning", "warning"]
 
 
-def _promote_first_warning(groups: dict[tuple[str, Severity], list[Claim]]) -> None:
+def _names_host(one: Claim) -> bool:
+    return one.signature is not None and "{host}" in one.signature.detail
+
+
+def _promote_first_warning(groups: Groups) -> None:
     """A warning that comes before a failure which nothing else explains is its likeliest cause."""
     failure, warnings = groups.get(("nccl-error", "error")), groups.get(("nccl-warning", "warning"))
     if failure and warnings and min(map(_first_seen, warnings)) < min(map(_first_seen, failure)):
         warnings[:] = [replace(one, severity="error") for one in warnings]
 
 
-def _finding(group: list[Claim], job: Job) -> Finding:
+def _finding(group: list[Claim], job: Job, explained: bool) -> Finding:
     cause, severity = causes()[group[0].id], group[0].severity
-    group = sorted(group, key=_first_seen)
-    signature = group[0].signature
+    group = sorted(group, key=lambda one: (not one.leads, _first_seen(one)))
+    signature = next((one.signature for one in group if not one.leads), None)
     nodes = tuple(sorted({one.host for one in group} - {UNNAMED}, key=natural_key))
     # One line from each claim first, so that the evidence shows different hosts and wordings.
     lines = [one.lines[i][1] for i in range(_MAX_EVIDENCE) for one in group if i < len(one.lines)]
+    if group[0].leads:
+        lines[:0] = (line for _, line in group[0].lines)
     details = list(dict.fromkeys(one.detail for one in group if one.detail))[:3]
+    if cause.id in _TOLD_ONCE:
+        # Only torchrun knows the global rank that failed first.
+        root = [one.detail for one in group if one.signature and one.signature.global_rank]
+        placed = [one.detail for one in group if _names_host(one)]
+        details = list(dict.fromkeys([*details[:1], *[*filter(None, root + placed)][:1]]))
     if cause.id == "peer-unreachable" and job.seen.peers:
         details.insert(0, _peers(job.seen))
-    if cause.id == "collective-timeout":
+    if cause.id == "collective-timeout" and not group[0].names_culprit:
         details += _silent_hosts(nodes, job)
     return Finding(
         id=cause.id,
         severity=severity,
-        summary=" ".join([cause.summary, *details]),
-        remedy=(signature and signature.remedy) or cause.remedy,
+        summary=" ".join([cause.summary, *map(safe, details)]),
+        remedy=remedy_for(group, job, explained),
         nodes=nodes,
         evidence=tuple(dict.fromkeys(lines))[:_MAX_EVIDENCE],
         action=(signature and signature.action) or cause.action,

@@ -1,10 +1,15 @@
 """What the logs said, before any of it is judged. Its size does not grow with theirs."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from efalaunch.diagnosis.citation import Citation
-from efalaunch.diagnosis.origin import host_in, host_in_prefix, rank_in_prefix
+from efalaunch.diagnosis.hang.dumps import Dump
+from efalaunch.diagnosis.hang.ras import RasReports
+from efalaunch.diagnosis.hang.watchdog import WatchdogLines
+from efalaunch.diagnosis.origin import host_in, host_in_prefix, rank_in_prefix, torch_rank
 from efalaunch.diagnosis.scanner import Message
 from efalaunch.diagnosis.signatures import Signature
 from efalaunch.diagnosis.tables import TableReader
@@ -16,6 +21,25 @@ MAX_HOSTS = 16_384
 MAX_PROCESSES = 131_072
 MAX_VALUES = 2_000
 _MAX_QUOTED = 3
+#: A place in the order of reading holds the numbers of a file, a line and a message on it.
+_FILE_SHIFT, _LINE_SHIFT = 60, 20
+_KERNEL = re.compile(r"NVRM|Xid|infiniband \w+:|ut of memory: Kill|oom-kill")
+_EC2_NAME = re.compile(r"ip(?:-\d{1,3}){4}|i-[0-9a-f]{17}")
+
+
+class KernelLog(NamedTuple):
+    """The author of a kernel line with no host name: perhaps a host that the path names."""
+
+    file: str
+
+
+#: A host's name, or a rank or a file until its host is known.
+Author = str | int | KernelLog
+
+
+def file_of(order: int) -> int:
+    """The number of the file in which a place in the order of reading lies."""
+    return order >> _FILE_SHIFT
 
 
 @dataclass(slots=True)
@@ -63,20 +87,41 @@ class Sightings:
     """Every match of one signature."""
 
     signature: Signature
-    #: By host name, or by rank until the rank's host is known: a count, and the first lines.
-    counts: Counter[str | int] = field(default_factory=Counter)
-    lines: dict[str | int, list[tuple[int, str]]] = field(default_factory=dict)
+    #: For each author: a count, the first lines, and what the first says beyond its cause.
+    counts: Counter[Author] = field(default_factory=Counter)
+    lines: dict[Author, list[tuple[int, str]]] = field(default_factory=dict)
+    details: dict[Author, str] = field(default_factory=dict)
+    #: Where the last match is in the order of reading.
+    last: int = 0
 
-    def add(self, who: str | int, order: int, times: int, message: Message) -> None:
+    def add(self, who: Author, order: int, times: int, message: Message, detail: str) -> None:
         """Count one matching message."""
         if who not in self.counts and len(self.counts) >= MAX_HOSTS:
             who = UNNAMED
         self.counts[who] += times
+        self.last = max(self.last, order)
         if who not in self.lines and len(self.lines) >= MAX_VALUES:
             return
+        self.details[who] = self.details.get(who) or detail
         lines = self.lines.setdefault(who, [])
         if len(lines) < (_MAX_QUOTED if len(self.lines) == 1 else 1):
             lines.append((order, message.cite(self.signature.key)))
+
+
+@dataclass
+class Death:
+    """The first exception of one type from one author."""
+
+    who: Author
+    rank: int | None
+    name: str
+    text: str
+    frame: str
+    order: int
+    line: str
+    #: It is known to have ended its process.
+    uncaught: bool
+    count: int = 0
 
 
 @dataclass
@@ -107,7 +152,27 @@ class Observations:
         #: The hosts of the ranks of the largest communicator; UNNAMED where two claim one rank.
         self.world_size = 0
         self.rank_hosts: dict[int, str] = {}
-        self.saw_nccl = False
+        #: The same by host and process id, and ranks' hosts that other lines than NCCL's give.
+        self.process_ranks: dict[tuple[str, int], int] = {}
+        self.named_hosts: dict[int, str] = {}
+        #: The host that has each address.
+        self.aliases: dict[str, str] = {}
+        self.saw_nccl = self.info_on = False
+        self.watchdog, self.ras = WatchdogLines(), RasReports()
+        self.dumps: dict[int, Dump] = {}
+        self.damaged_dumps: set[int] = set()
+        #: The input is a folder that was collected from a cluster.
+        self.collected = False
+        self.deaths: dict[tuple[Author, str], Death] = {}
+        #: The files that end in progress, after their last sign of trouble.
+        self.went_on: set[int] = set()
+        #: Where the program last said that its work was done, and where NCCL last started.
+        self.finished_at = self.last_init = 0
+        #: A benchmark harness recorded the end of its run, so that only tear-down follows.
+        self.run_closed = False
+        #: The file being read: its number, its name, and its host if that is known.
+        self.file_number, self.file_name, self.file_host = 0, "", ""
+        self._last_order = 0
         #: The last line read, if NCCL had only just finished initialising there.
         self.ends_at_init = ""
         self._by_word: dict[tuple[str, str], Process] = {}
@@ -138,16 +203,42 @@ class Observations:
             self._by_word[word, pid] = process
         return process
 
-    def author(self, message: Message) -> str | int:
-        """The host that wrote a message, or failing that its rank."""
+    def author(self, message: Message) -> Author:
+        """The host that wrote a message, or failing that its rank or its file."""
         if message.pid or self.only_host:
             return self.process(message).host.name
-        rank = rank_in_prefix(message.text)
-        return host_in_prefix(message.text) or (UNNAMED if rank is None else rank)
+        host = host_in_prefix(message.text) or self.file_host
+        if host and (own := torch_rank(message.text)) is not None:
+            self.place_rank(own, host)
+        if host:
+            return host
+        if (rank := rank_in_prefix(message.text)) is not None:
+            return rank
+        return KernelLog(self.file_name) if _KERNEL.search(message.text) else UNNAMED
 
-    def host_name(self, who: str | int) -> str:
+    def place_rank(self, rank: int, host: str) -> None:
+        """Note the host of a global rank."""
+        if len(self.named_hosts) < MAX_PROCESSES:
+            self.named_hosts.setdefault(rank, host)
+
+    def host_name(self, who: Author) -> str:
         """The host of an author, once all the logs have been read."""
-        return who if isinstance(who, str) else self.rank_hosts.get(who, UNNAMED)
+        if isinstance(who, int):
+            return self.rank_hosts.get(who) or self.named_hosts.get(who, UNNAMED)
+        if isinstance(who, str):
+            return who
+        path = who.file
+        for name in sorted((n for n in self.hosts if n and n in path), key=len, reverse=True):
+            if re.search(rf"(?<![A-Za-z0-9]){re.escape(name)}(?![A-Za-z0-9]|-\d)", path):
+                return name
+        return match[0] if (match := _EC2_NAME.search(path)) else UNNAMED
+
+    def order_of(self, message: Message) -> int:
+        """A message's place in the order of reading."""
+        start = (self.file_number << _FILE_SHIFT) + (message.line << _LINE_SHIFT)
+        same_line = start >> _LINE_SHIFT == self._last_order >> _LINE_SHIFT
+        self._last_order = self._last_order + 1 if same_line else start
+        return self._last_order
 
     def _process(self, host: Host, pid: str) -> Process:
         if pid not in host.processes:

@@ -20,7 +20,10 @@ _HOST_PREFIXES = (
     re.compile(r"^(\d+\.\d+\.\d+\.\d+|[a-z][\w.-]{0,60}\d[a-z]?): "),  # pdsh
 )
 _NOT_HOSTS = re.compile(r"(?i)(info|warn(ing)?|error|debug|rank\d+|.*\.(py|cc|cpp|cu|h))")
-_RANK = re.compile(r"\[rank(\d{1,7})\]|\[\d+,(\d{1,7})\]<std")
+_MPI_RANK = re.compile(r"\[\d+,(\d{1,7})\]<std")
+_TORCH_RANK = re.compile(r"\[rank(\d{1,7})\]")
+#: Ray's mark on a line that stands for several.
+REPEATED = re.compile(r"\[repeated (\d{1,6})x across cluster\]")
 
 
 def host_in(word: str) -> str:
@@ -44,8 +47,14 @@ def host_in_prefix(text: str) -> str:
 
 def rank_in_prefix(text: str) -> int | None:
     """The global rank that PyTorch or mpirun put before a line."""
-    match = _RANK.search(text, 0, 240)
-    return int(match[1] or match[2]) if match else None
+    match = _TORCH_RANK.search(text, 0, 240) or _MPI_RANK.search(text, 0, 240)
+    return int(match[1]) if match else None
+
+
+def torch_rank(text: str) -> int | None:
+    """The global rank that PyTorch put before a line."""
+    match = _TORCH_RANK.search(text, 0, 240)
+    return int(match[1]) if match else None
 
 
 def last_message_start(data: bytes, start: int, stop: int) -> int | None:

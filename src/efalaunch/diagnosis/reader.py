@@ -1,28 +1,35 @@
 """Reads NCCL, nccl-tests and PyTorch logs, and says what they show."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from os import PathLike
-from os.path import realpath
 from pathlib import Path
 from typing import Any
 
+from efalaunch.diagnosis.citation import safe
+from efalaunch.diagnosis.claims import claims_of
 from efalaunch.diagnosis.collector import Collector
+from efalaunch.diagnosis.deaths import deaths_of, outlived
 from efalaunch.diagnosis.env_file import read_env_file
 from efalaunch.diagnosis.expectations import judge_against
+from efalaunch.diagnosis.hang.culprits import Culprit, hang_of
 from efalaunch.diagnosis.hosts import HostEvidence
+from efalaunch.diagnosis.inputs import read_all
 from efalaunch.diagnosis.job import Claim, Job, claim
-from efalaunch.diagnosis.judge import findings_of, in_order, judge
+from efalaunch.diagnosis.judge import findings_of
 from efalaunch.diagnosis.observations import UNNAMED, Observations
 from efalaunch.diagnosis.settings import judge_settings
-from efalaunch.diagnosis.source import STDIN, LogFile, NotTextError, files_in
+from efalaunch.diagnosis.signatures import causes
+from efalaunch.diagnosis.source import LogFile
 from efalaunch.diagnosis.tables import Table
 from efalaunch.errors import ExitCode, UsageError
 from efalaunch.model.findings import Finding, Transport
 from efalaunch.model.hardware import Hardware
-from efalaunch.util.text import name_list, plural
 
 SCHEMA_VERSION = 1
+_NOTHING_TO_JUDGE = ("no-nccl-output", "nothing-collected")
+_VERSION = re.compile(r"\d+\.\d+\.\d+")
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,15 @@ class Diagnosis(Reading):
     files: list[str]
     #: False if the logs hold nothing that the reader knows.
     recognised: bool
+    #: The ranks that a hung job waits for.
+    culprits: list[Culprit] = field(default_factory=list)
+    #: How many ranks' flight-recorder dumps, and how many RAS reports, were read.
+    dumps: int = 0
+    ras_reports: int = 0
+    #: The job ran with NCCL_DEBUG=INFO.
+    info_on: bool = False
+    #: Where the evidence from a cluster was kept.
+    folder: Path | None = None
 
     @property
     def peak_busbw(self) -> float | None:
@@ -77,6 +93,10 @@ class Diagnosis(Reading):
                 for row in table.rows
             ],
             "files": self.files,
+            "culprits": [culprit.to_json() for culprit in self.culprits],
+            "dumps": self.dumps,
+            "ras_reports": self.ras_reports,
+            "folder": self.folder and str(self.folder),
         }
 
 
@@ -92,15 +112,16 @@ def read_log(
 
     With `hardware`, running without GPUDirect RDMA is an error on types that have it and is not
     mentioned on the others. Lines are cited as `name:line: text`, by default with the path for a
-    name; with `bare_proof`, each host's proof is the text alone. Settings are not judged. Raises
-    UsageError for a missing or binary file.
+    name; with `bare_proof`, each host's proof is the text alone. Settings are not judged, nor is
+    how the job ended. Raises UsageError for a missing or binary file.
     """
     collector = Collector(host)
     if host:
         collector.seen.host(host)
     collector.read(LogFile(path, name))
     job = Job(collector.seen, hardware, bare_proof)
-    return Reading(judge(job), collector.seen.tables.tables, _named_hosts(job))
+    claims = (one for one in claims_of(job) if not causes()[one.id].about_job)
+    return Reading(findings_of(claims, job), collector.seen.tables.tables, _named_hosts(job))
 
 
 def diagnose_logs(
@@ -114,96 +135,67 @@ def diagnose_logs(
     if not given and env_file is None:
         raise UsageError("There is no log to read.", "Name a file or a folder, or - for a pipe.")
     from_file = [] if env_file is None else read_env_file(Path(env_file))
-    collector = Collector()
-    files, claims = _read_all(given, collector)
+    collector = Collector(pasted=True)
+    files, claims = read_all(given, collector)
     seen = collector.seen
+    seen.info_on |= any((s.name, s.value.upper()) == ("NCCL_DEBUG", "INFO") for s in from_file)
     job = Job(seen, hardware)
-    recognised = _recognised(seen) or not given
-    if not recognised:
-        claims.append(claim("no-nccl-output", UNNAMED, []))
+    claims = outlived([*claims_of(job), *deaths_of(job), *claims], job)
     if hardware:
         claims += judge_against(hardware, job)
-    findings = judge(job, claims)
-    if not any(finding.severity == "error" for finding in findings):
-        findings += _possible_hang(job)
-    findings += judge_settings([*from_file, *seen.settings.values()], job)
+    hang = hang_of(job, claims)
+    claims += hang.claims
+    failed = any(one.severity == "error" for one in claims)
+    recognised = failed or _recognised(seen) or not given
+    if not recognised:
+        claims.append(
+            claim("nothing-collected" if seen.collected else "no-nccl-output", UNNAMED, [])
+        )
+    elif not failed:
+        claims += _possible_hang(job)
+    settings = judge_settings([*from_file, *seen.settings.values()], job)
+    findings = findings_of(claims, job, settings)
+    if hang.headline and findings[0].id != hang.id:
+        findings[0] = replace(findings[0], summary=f"{findings[0].summary} {safe(hang.headline)}")
+    versions = (one.nccl_version for one in (*seen.ras.readings, *seen.dumps.values()))
     return Diagnosis(
-        [replace(f, unproven=f.id == "no-nccl-output") for f in in_order(findings)],
+        [replace(f, unproven=f.id in _NOTHING_TO_JUDGE) for f in findings],
         seen.tables.tables,
         _named_hosts(job),
         job.transport,
-        _usual(job, "nccl", "nccl linked", "nccl quoted"),
+        _usual(job, "nccl", "nccl linked", "nccl quoted")
+        or next((match[0] for text in versions if (match := _VERSION.match(text))), None),
         _usual(job, "plugin"),
         _usual(job, "libfabric"),
         files,
         recognised,
+        hang.culprits,
+        len(seen.dumps),
+        len(seen.ras.readings),
+        seen.info_on,
     )
 
 
-def _read_all(paths: list[Path], collector: Collector) -> tuple[list[str], list[Claim]]:
-    """Read every log. Returns their names, and what could not be read."""
-    names: list[str] = []
-    binary: list[str] = []
-    claims: list[Claim] = []
-    for log, in_folder in _logs(paths):
-        try:
-            collector.read(log)
-        except NotTextError:
-            if not in_folder:
-                raise
-            binary.append(log.name)
-            continue
-        names.append(log.name)
-        if log.damage:
-            claims.append(claim("log-incomplete", UNNAMED, [], f"{log.name}: {log.damage}."))
-    if paths and not names:
-        raise UsageError(
-            f"There is no text log in {name_list(map(str, paths))}.", "Check the folder."
-        )
-    if binary:
-        claims.append(claim("files-skipped", UNNAMED, [], f"Binary: {name_list(binary)}."))
-    if dropped := collector.seen.tables.rows_dropped:
-        detail = f"The results omit {plural(dropped, 'row')}, which were still judged."
-        claims.append(claim("log-incomplete", UNNAMED, [], detail))
-    return names, claims
-
-
-def _logs(paths: list[Path]) -> Iterator[tuple[LogFile, bool]]:
-    """Each file once, and whether it was found in a folder."""
-    done: set[str] = set()
-    for path in paths:
-        in_folder = path != STDIN and _is_folder(path)
-        for file in files_in(path) if in_folder else [path]:
-            if (real := realpath(file)) not in done:
-                done.add(real)
-                yield LogFile(file), in_folder
-
-
-def _is_folder(path: Path) -> bool:
-    try:
-        return path.is_dir()
-    except OSError:
-        return False  # Opening it will give the reason.
-
-
 def _recognised(seen: Observations) -> bool:
+    if seen.ras.readings or any(dump.entries or dump.idle for dump in seen.dumps.values()):
+        return True
+    signatures = [found.signature for found in seen.sightings.values()]
     # PyTorch can print its NCCL's version whether or not it ever uses it.
-    return bool(
+    return not seen.collected and bool(
         seen.saw_nccl
         or any(t.rows or t.ranks or t.has_header or t.out_of_bounds for t in seen.tables.tables)
-        or any(found.signature.severity != "info" for found in seen.sightings.values())
+        or any(row.severity != "info" for row in signatures)
         or any(host.facts.keys() - {"nccl quoted"} for host in seen.hosts.values())
     )
 
 
-def _possible_hang(job: Job) -> list[Finding]:
-    tables = job.seen.tables.tables
+def _possible_hang(job: Job) -> list[Claim]:
+    seen, tables = job.seen, job.seen.tables.tables
     stalled = tables and tables[-1].has_header and not tables[-1].rows
-    if any(table.rows for table in tables) or not (job.seen.ends_at_init or stalled):
+    finished = seen.finished_at or seen.run_closed or any(table.rows for table in tables)
+    if finished or not (seen.ends_at_init or stalled):
         return []
-    return findings_of(
-        [claim("possible-hang", UNNAMED, [job.seen.ends_at_init or tables[-1].start])], job
-    )
+    return [claim("possible-hang", UNNAMED, [seen.ends_at_init or tables[-1].start])]
 
 
 def _named_hosts(job: Job) -> dict[str, HostEvidence]:

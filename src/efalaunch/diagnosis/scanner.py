@@ -1,13 +1,16 @@
 """Finds the few lines that matter in a large log, without running Python on the others."""
 
+import io
 import threading
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice, takewhile
 
 import hyperscan
 
 from efalaunch.diagnosis.channels import Channels
 from efalaunch.diagnosis.citation import Citation, cite
 from efalaunch.diagnosis.origin import STAMP, last_message_start
+from efalaunch.diagnosis.wrapped import continues
 
 #: How much of an overlong line is read before and after a key.
 _BEFORE, _AFTER = 2048, 4096
@@ -19,8 +22,9 @@ _MAX_KNOWN = 100_000
 class Piece:
     """Part of a log. Lines are counted only when one is cited."""
 
-    def __init__(self, name: str, data: bytes, first_line: int) -> None:
-        self.name, self.data = name, data
+    def __init__(self, name: str, data: bytes, first_line: int, after: bytes = b"") -> None:
+        """`after` is the piece that follows, for messages that run on into it."""
+        self.name, self.data, self.after = name, data, after
         self._offset, self._line = 0, first_line
 
     def line_at(self, offset: int) -> int:
@@ -46,6 +50,41 @@ class Message:
     def line(self) -> int:
         """Its line number."""
         return self._piece.line_at(self._offset)
+
+    @classmethod
+    def alone(cls, name: str, line: int, text: str) -> "Message":
+        """A message that is not read from a piece."""
+        return _split(Piece(name, b"", line), 0, text)[-1]
+
+    def following(self, most: int) -> Iterator["Message"]:
+        """The lines after this one."""
+        piece, start = self._piece, self._offset
+        size = min(_AFTER + 400 * most, 1 << 17)
+        window = piece.data[start : start + size]
+        window += piece.after[: size - len(window)]
+        lines = io.BytesIO(window)
+        # What a container runtime held in one record is now parted by carriage returns.
+        own = lines.readline().decode(errors="replace").rstrip("\n").partition(self.text)[2]
+        first = self.line
+        texts = chain(
+            ((first, part) for part in own.split("\r")[1:]),
+            (
+                (number, part)
+                for number, line in enumerate(lines, first + 1)
+                for part in line.decode(errors="replace").rstrip("\n").split("\r")
+            ),
+        )
+        for number, text in islice(texts, most):
+            yield Message(Piece(piece.name, b"", number), 0, text[:_AFTER])
+
+    def continuation(self) -> str:
+        """The next lines, as far as they could be the rest of this one, wrapped."""
+        return "".join(takewhile(continues, (line.text for line in self.following(3))))
+
+    def preceding(self, most: int) -> str:
+        """The lines before this one, as far as the piece holds them."""
+        window = self._piece.data[max(0, self._offset - 400 * most) : self._offset]
+        return "\n".join(window.decode(errors="replace").split("\n")[-most - 1 :])
 
     def cite(self, around: str = "") -> Citation:
         """`file:line: text`, safe to print, and shortened to keep `around` in view."""

@@ -8,15 +8,18 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
+from efalaunch.diagnosis.citation import safe
 from efalaunch.diagnosis.job import Job
 from efalaunch.diagnosis.observations import Setting
 from efalaunch.diagnosis.signatures import causes
 from efalaunch.model.findings import Finding, Severity
-from efalaunch.util.text import natural_key, printable
+from efalaunch.util.text import natural_key, plural
 
 _ON = "1|true|yes|on"
 _OFF = "0|false|no|off"
 _MAX_SPELLING_CHECKS = 200
+_GPUS_A_NODE = 8
+_DEVICES = re.compile(r"(?:\d+|GPU-[\w-]+)(?:, ?(?:\d+|GPU-[\w-]+))*")
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,9 @@ RULES = (
          "overrules the size chosen for EFA", "NCCL_P2P_NET_CHUNKSIZE=65536", plugin_sets=".*"),
     Rule("NCCL_M(IN|AX)_N(CHANNELS|RINGS)", ".+", "harmful",
          "overrules the channel count, which can starve EFA of data", "NCCL_MIN_NCHANNELS=32"),
+    Rule("NCCL_TOPO_FILE", r".*p5[\w.]*[.-]48xl-topo\.xml", "harmful",
+         "is a static topology that fails with a subset of the GPUs, and that plugins after 1.11 "
+         "no longer need", "NCCL_TOPO_FILE=/opt/ofi/xml/p5.48xl-topo.xml", plugin_sets=".*"),
     Rule("NCCL_TOPO_FILE", ".+", "harmful", "replaces the topology that the plugin supplies",
          "NCCL_TOPO_FILE=/opt/microsoft/ndv4-topo.xml",
          plugin_sets=r".*(-24xl-topo|xl-topo|aws-ofi-nccl|/proc/self/fd/).*"),
@@ -108,6 +114,9 @@ RULES = (
     Rule("NCCL_SOCKET_IFNAME", "=?eth0", "harmful",
          "names an interface that many EC2 images lack; ^docker,lo,veth works on all",
          "NCCL_SOCKET_IFNAME=eth0", remedy="Set it to ^docker,lo,veth."),
+    Rule("GLOO_SOCKET_IFNAME", r"[\^=].*", "harmful",
+         "is in NCCL's syntax, and Gloo takes only whole names", "GLOO_SOCKET_IFNAME=^lo",
+         anywhere=True, remedy="Name the interface that the nodes share."),
     Rule("NCCL_ASYNC_ERROR_HANDLING|NCCL_BLOCKING_WAIT", ".+", "obsolete",
          "takes the prefix TORCH_ from PyTorch 2.2", "NCCL_ASYNC_ERROR_HANDLING=1", anywhere=True,
          remedy="Put TORCH_ before its name."),
@@ -123,7 +132,27 @@ def judge_settings(settings: Iterable[Setting], job: Job) -> list[Finding]:
     merged: dict[tuple[str, str], list[Setting]] = {}
     for setting in settings:
         merged.setdefault((setting.name, setting.value), []).append(setting)
-    return [*_by_rule(merged.values(), job), *_misspelt(merged.values())]
+    groups = list(merged.values())
+    return [*_topology_subset(groups, job), *_by_rule(groups, job), *_misspelt(groups)]
+
+
+def _topology_subset(groups: list[list[Setting]], job: Job) -> Iterator[Finding]:
+    """A topology file that was written for a whole node, in a job that sees only some GPUs."""
+    given = {group[0].name: group for group in groups if group[0].seen_in != "prose"}
+    file = given.get("NCCL_TOPO_FILE")
+    if not file or not file[0].value or "/proc/self/fd" in file[0].value or job.said("completed"):
+        return
+    gpus = job.hardware.gpus if job.hardware else _GPUS_A_NODE
+    for name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"):
+        listed = given[name][0].value if name in given else ""
+        if _DEVICES.fullmatch(listed) and (visible := listed.count(",") + 1) < gpus:
+            summary = (
+                f"NCCL_TOPO_FILE names a static topology, and {name} leaves "
+                f"{plural(visible, 'GPU')} of it. NCCL can fail to start with a subset."
+            )
+            remedy = "Unset NCCL_TOPO_FILE, or give the job all the GPUs of the node."
+            yield _finding("setting-harmful", "warning", summary, remedy, [*file, *given[name]])
+            return
 
 
 def _by_rule(groups: Iterable[list[Setting]], job: Job) -> Iterator[Finding]:
@@ -132,7 +161,7 @@ def _by_rule(groups: Iterable[list[Setting]], job: Job) -> Iterator[Finding]:
         rule = next((r for r in RULES if given and _fits(r, given[0])), None)
         if rule and not _excused(rule, given, job):
             id = "setting-obsolete" if rule.verdict == "obsolete" else "setting-harmful"
-            summary = f"{given[0].name}={given[0].value[:100]} {rule.reason}."
+            summary = f"{given[0].name}={safe(given[0].value)[:100]} {rule.reason}."
             remedy = rule.remedy or causes()[id].remedy
             yield _finding(id, _severity(rule, given, job), summary, remedy, given)
 
@@ -213,7 +242,7 @@ def _finding(
     return Finding(
         id=id,
         severity=severity,
-        summary=printable(summary),
+        summary=safe(summary),
         remedy=remedy,
         nodes=tuple(hosts),
         evidence=evidence,

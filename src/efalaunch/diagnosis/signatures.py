@@ -2,14 +2,16 @@
 
 import re
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 from efalaunch.model.findings import Action, Severity
 
 #: Findings are listed by stage, so that a cause comes before what it leads to.
-STAGES = ("fault", "set-up", "fallback", "communication", "consequence", "unexplained")
+STAGES = (
+    "fault", "set-up", "fallback", "stop", "communication", "consequence", "unexplained", "ending",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,10 @@ class Cause:
     action: Action | None = None
     #: The host that logs it is itself at fault.
     blames: bool = False
+    #: It is about how the job ended, which whoever ran the job knows without a log.
+    about_job: bool = False
+    #: Remedies that replace the usual one, by the conditions in remedies.py.
+    remedy_if: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,15 @@ class Signature:
     #: Replaces the cause's own, where this wording says more.
     remedy: str = ""
     action: Action | None = None
+    #: A regular expression over the line and the next `reach` lines. Its groups fill in `detail`,
+    #: a sentence for the summary, and the group `host` is the node that the line is about.
+    capture: str = ""
+    reach: int = 0
+    detail: str = ""
+    #: The group `rank` is a rank of the whole job, which ran on `host`.
+    global_rank: bool = False
+    #: The host that logs it is not the one that it is about.
+    nameless: bool = False
 
     def matches(self, text: str) -> bool:
         """Whether a message is an instance of this signature."""

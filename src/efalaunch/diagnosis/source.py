@@ -70,8 +70,15 @@ class LogFile:
         #: Why a compressed log could not be read to its end, if so.
         self.damage: str | None = None
 
-    def pieces(self) -> Iterator[bytes]:
-        """Whole lines, about PIECE_BYTES at a time. Only a longer line is ever split."""
+    def pieces(self, blocks: Iterator[bytes] | None = None) -> Iterator[bytes]:
+        """Whole lines, about PIECE_BYTES at a time. Only a longer line is ever split.
+
+        `blocks` are the file's, for a caller that has looked at the first of them.
+        """
+        return map(_plain, _whole_lines(self._text(blocks or self.blocks())))
+
+    def blocks(self) -> Iterator[bytes]:
+        """The file's bytes, unpacked."""
         if self.path == STDIN and sys.stdin is None:
             raise UsageError("Standard input is closed.", "Pipe a log in, or name a file.")
         try:
@@ -81,8 +88,7 @@ class LogFile:
                     if self.path == STDIN
                     else stack.enter_context(self.path.open("rb"))
                 )
-                for piece in _whole_lines(self._text(self._blocks(raw))):
-                    yield _plain(piece)
+                yield from self._blocks(raw)
         except OSError as error:
             raise UsageError(
                 f"Cannot read the log {self.name}: {error.strerror or error}.", "Check the path."

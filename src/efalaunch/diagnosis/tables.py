@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
+from efalaunch.diagnosis.origin import rank_in_prefix
 from efalaunch.diagnosis.scanner import Message
+from efalaunch.util.text import printable
 
 #: Rows kept from one reading. Later ones still count for the peak and for wrong values.
 MAX_ROWS = 20_000
@@ -34,7 +36,7 @@ _BETWEEN_CELLS = re.compile(r"\[\d{1,7}(?:,\d{1,7})?\](?:<stdout>:)?|(?<= )\d{1,
 _ZERO_THEN_HOST = re.compile(r"(?<=\.\d\d)( {1,12}0)(?!e\+00)[\w.-]{1,80}:\d{1,10}:\d{1,10} \[")
 _ONE_HALF = re.compile(rf"(?<! ){_HALF}")
 _RANK = re.compile(
-    r"Rank +(\d{1,7}) (?:Group +(\d{1,7}) )?Pid +\d+ on +(\S{1,255}) device +(\d{1,4})"
+    r"Rank +(\d{1,7}) (?:Group +(\d{1,7}) )?Pid +(\d+) on +(\S{1,255}) device +(\d{1,4})"
 )
 _OUT_OF_BOUNDS = re.compile(r"Out of bounds values *: *(\d{1,18}) (?:OK|FAILED)")
 _COLLECTIVE = re.compile(r"Collective test starting: (\w{1,40})")
@@ -109,6 +111,12 @@ class Table:
     #: How many rows had wrong values, and the first of them.
     wrong_rows: int = 0
     wrong_line: str = ""
+    #: The line of each rank 0, by host and process id. One run has one.
+    leaders: dict[tuple[str, str], str] = field(default_factory=dict)
+    #: mpirun's label shows that its rank 0 was printed by another rank.
+    led_by_another_rank: bool = False
+    #: It starts before the table before it has ended.
+    interrupts: bool = False
 
 
 class TableReader:
@@ -133,7 +141,8 @@ class TableReader:
         if self._open is None or finished(self._open):
             self._pending = ""
             if len(self.tables) < MAX_TABLES:
-                self.tables.append(Table(message.cite()))
+                interrupts = self._open is not None and not _closed(self._open)
+                self.tables.append(Table(message.cite(), interrupts=interrupts))
             self._open = self.tables[-1]
         return self._open
 
@@ -149,9 +158,12 @@ class TableReader:
     def on_rank(self, message: Message) -> None:
         """`# Rank 0 Group 0 Pid ...`."""
         for match in _RANK.finditer(message.text):
-            rank, group, host, device = match.groups()
+            rank, group, pid, host, device = match.groups()
             table = self._table(message, lambda t: t.rows or _closed(t))
             if self._ranks < MAX_RANKS:
+                if int(rank) == 0:
+                    table.leaders[printable(host), pid] = message.cite()
+                    table.led_by_another_rank |= bool(rank_in_prefix(message.text))
                 self._ranks += 1
                 table.ranks.append(
                     Rank(int(rank), int(group) if group else None, host, int(device))

@@ -1,0 +1,84 @@
+"""Works out how a job ended: whose exception it was, and whether the job outlived it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from efalaunch.diagnosis.citation import safe
+from efalaunch.diagnosis.job import Claim, Job
+from efalaunch.diagnosis.observations import UNNAMED, Death, file_of
+from efalaunch.diagnosis.signatures import Signature, causes
+from efalaunch.diagnosis.tables import Table
+from efalaunch.model.findings import Severity
+
+#: Exceptions that pass on another process's failure, or follow from it.
+_SECOND_HAND = re.compile(
+    r"ChildFailed|ProcessRaised|ProcessExited|CalledProcess|Signal|Dist(?:Backend|Network|Store)?Error"
+    r"|Rendezvous|Ray(?:Actor|Task)|ActorDied|EngineDead|BrokenPipe|ConnectionReset|SystemExit"
+    r"|TrainingFailed|(?i:nccl)"
+)
+_SECOND_HAND_TEXT = re.compile(
+    r"(?i)nccl|gloo|exited unexpectedly|initialization failed|failed to start|see root cause"
+    r"|connection (?:closed|reset) by"
+)
+_MAX_TEXT = 200
+
+
+def deaths_of(job: Job) -> Iterator[Claim]:
+    """The exceptions that no signature explains, and runs that pose as one."""
+    for death in job.seen.deaths.values():
+        yield _claim(death, job)
+    yield from _separate_runs(job.seen.tables.tables)
+
+
+def _claim(death: Death, job: Job) -> Claim:
+    host = job.seen.host_name(death.who)
+    id = "program-exception"
+    if death.name.endswith("KeyboardInterrupt"):
+        id = "job-cancelled"
+    elif _SECOND_HAND.search(death.name) or _SECOND_HAND_TEXT.search(death.text):
+        id = "job-died"
+    who = "It" if death.rank is None else f"Rank {death.rank}" + f" on {host}" * bool(host)
+    what = safe(f"{death.name}: {death.text}" if death.text else death.name)
+    what = what[:_MAX_TEXT] + "..." * (len(what) > _MAX_TEXT)
+    where = f" ({death.frame})" * bool(death.frame)
+    detail = "" if "ChildFailed" in death.name else f"{who} raised {what.rstrip('.')}{where}."
+    survived = not death.uncaught and file_of(death.order) in job.seen.went_on
+    lines = ((death.order, death.line),)
+    severity: Severity = "warning" if survived else "error"
+    return Claim(id, severity, host, lines, death.count, detail, rank=death.rank)
+
+
+def outlived(claims: list[Claim], job: Job) -> list[Claim]:
+    """The claims, with those that the job went on from, or had finished before, as warnings."""
+    seen = job.seen
+    latest: dict[Signature | None, int] = {
+        one.signature: one.last for one in seen.sightings.values()
+    }
+
+    def harmless(one: Claim) -> bool:
+        first = one.lines[0][0] if one.lines else 0
+        last = latest.get(one.signature, first)
+        if not causes()[one.id].about_job or one.id == "separate-runs":
+            return False
+        # A launcher may try ssh again, and a script may run a tool that fails.
+        started = one.id == "launch-failed" and (
+            last < seen.last_init or file_of(last) in seen.went_on
+        )
+        return started or seen.run_closed or last < seen.finished_at
+
+    return [replace(one, severity="warning") if harmless(one) else one for one in claims]
+
+
+def _separate_runs(tables: list[Table]) -> Iterator[Claim]:
+    for index, table in enumerate(tables):
+        leaders = dict(table.leaders)
+        if table.interrupts and len({rank.host for rank in table.ranks}) == 1:
+            earlier = tables[index - 1]
+            hosts = {rank.host for rank in earlier.ranks}
+            closes_later = any(not later.ranks for later in tables[index + 1 : index + 2])
+            if len(hosts) == 1 and table.ranks[0].host not in hosts:
+                leaders |= earlier.leaders if closes_later or not earlier.rows else {}
+        if len(leaders) > 1 or table.led_by_another_rank:
+            for (host, _), line in leaders.items():
+                yield Claim("separate-runs", "error", host or UNNAMED, ((0, line),))

@@ -1,0 +1,103 @@
+"""Finds the Python exceptions that ended a process, among the lines of many."""
+
+import re
+from dataclasses import dataclass, field
+from itertools import islice
+
+from efalaunch.diagnosis.origin import torch_rank
+from efalaunch.diagnosis.scanner import Message
+
+TRACEBACK_KEY = "Traceback (most recent call last)"
+LINE_KEYS = ("Error: ", "Exception: ")
+_MAX_EXCEPTIONS = 20_000
+_MAX_TRACEBACK_LINES = 600
+
+_ENDINGS = "Error|Exception|Interrupt|Exit|Timeout|Iteration|Failure|Expired|NotFound|Quit"
+_NAMED = re.compile(
+    rf"(?:^|[:\]|>)] ?|\d )((?:[A-Za-z_]\w{{0,60}}\.){{0,12}}\w{{0,60}}(?:{_ENDINGS}))"
+    rf"(?:(?:\(\w{{1,60}}\))?: ?(.*)| *$)"
+)
+_ANY = re.compile(r"((?:[A-Za-z_]\w{0,60}\.){0,12}[A-Z][a-z]\w{0,60})(?:: (.*)|$)")
+_FRAME = re.compile(r'File "([^"]{1,300})", line (\d{1,7})(?:, in (\S{1,80}))?')
+_LIBRARY = re.compile(r"(?:site|dist)-packages/|lib/python[\d.]+/|^<")
+#: What Python and libraries print before a traceback that does not end the process.
+_SURVIVED = re.compile(
+    r"Exception ignored|Exception in (?:thread|callback)|Logging error|Error in atexit"
+    r"|never retrieved"
+    r"|(?i:\bwarn(?:ing)?\b|retrying|ignoring)[^\n]*(?i:error|exception|fail|traceback)[^\n]*:\s*$"
+)
+_WARNING = re.compile(r"\bWARN(?:ING)?\b|\bDEBUG\b|(?:^|[\[\]: ])W\d{4} ")
+
+
+@dataclass(frozen=True)
+class Raised:
+    """The last line of a traceback."""
+
+    name: str
+    text: str
+    message: Message
+    rank: int | None
+    #: It is known to have ended its process.
+    uncaught: bool
+    #: The innermost frame outside installed packages, as `train.py:17`.
+    frame: str = ""
+
+
+@dataclass
+class Tracebacks:
+    """Reads each traceback of a file once, whichever of its lines is met first."""
+
+    _read: set[int] = field(default_factory=set)
+    _count: int = 0
+
+    def end_file(self) -> None:
+        """Line numbers start again."""
+        self._read.clear()
+
+    def from_heading(self, message: Message) -> Raised | None:
+        """The exception of the traceback that starts here, if the process did not survive it."""
+        if not self._within_limit():
+            return None
+        rank, frame, framed = torch_rank(message.text), "", False
+        prefix = message.text.partition(TRACEBACK_KEY)[0]
+        lines = (m for m in message.following(_MAX_TRACEBACK_LINES) if torch_rank(m.text) == rank)
+        for line in lines:
+            if match := _FRAME.search(line.text):
+                frame = frame if _LIBRARY.search(match[1]) else f"{match[1]}:{match[2]}"
+                framed = True
+            elif match := _NAMED.search(line.text) or (framed and _unindented(line.text, prefix)):
+                break
+        else:
+            return None
+        self._read.add(line.line)
+        after = "\n".join(m.text for m in islice(lines, 5))
+        # The program was handling this one, and the traceback that follows has the last word.
+        handled = "During handling of the above" in after and TRACEBACK_KEY in after
+        before = message.preceding(1)
+        # Only a process that is dying puts its rank before every line.
+        uncaught = rank is not None and prefix.rstrip().endswith(f"[rank{rank}]:")
+        survived = _SURVIVED.search(before + prefix) or _WARNING.search(prefix)
+        if handled or (survived and not uncaught):
+            return None
+        return Raised(match[1], (match[2] or "").strip(), line, rank, uncaught, frame)
+
+    def from_last_line(self, message: Message) -> Raised | None:
+        """An exception whose traceback was cut off above."""
+        match = _NAMED.search(message.text)
+        if not match or message.pid or message.line in self._read or not self._within_limit():
+            return None
+        self._read.add(message.line)
+        rank, before = torch_rank(message.text), message.preceding(4)
+        tagged = message.text[: match.start(1)].rstrip().endswith(f"[rank{rank}]:")
+        if (tagged or _FRAME.search(before)) and not _WARNING.search(message.text[: match.start()]):
+            return Raised(match[1], (match[2] or "").strip(), message, rank, tagged)
+        return None
+
+    def _within_limit(self) -> bool:
+        self._count += 1
+        return self._count <= 2 * _MAX_EXCEPTIONS
+
+
+def _unindented(text: str, prefix: str) -> re.Match[str] | None:
+    """An exception of any name, which is known by standing where the heading did."""
+    return _ANY.fullmatch(text, len(prefix)) if text.startswith(prefix) else None
