@@ -29,11 +29,12 @@ def render():
 # Node checks
 
 `up`, `verify` and `accept` check every node before any NCCL test, and again after the tests. None
-of this has run on a real GPU node: the parsers are tested on published output and in the simulator.
+of this has run on a real GPU node: [limits](limits.md) says what the checks have run against.
 
 An **error** fails the run. **Unproven** makes it inconclusive. A **warning** changes the verdict
-only with `--strict`. When a program is missing, hangs or prints nonsense, the finding is
-`check-unknown`: unproven if the check is needed for a pass, and otherwise a warning.
+only with `--strict`. When a program is missing, hangs or uses wording that a check does not know,
+the finding is `check-unknown` and quotes it: unproven if the check is needed for a pass, and
+otherwise a warning.
 
 ## Before the tests
 
@@ -72,8 +73,8 @@ preference. Under each prefix, libraries may be in `lib`, `lib64` or `lib/ARCH-l
 else the newest that it can), `/opt/nccl-tests/build`, `PATH`, `~/nccl-tests/build`, \
 `/usr/local/bin` |
 | Plugin, libfabric, NCCL | `/opt/amazon/ofi-nccl`, `/opt/aws-ofi-nccl`, `/opt/amazon/efa`, \
-`LD_LIBRARY_PATH`, `/opt/nccl/build`, `~/nccl/build`, the CUDA in use, `/usr/local`, `/usr`. Tests \
-inside a CUDA folder use that folder's NCCL |
+`LD_LIBRARY_PATH`, `/opt/nccl/build`, `~/nccl/build`, the CUDA in use, `/usr/local`, `/usr`, the \
+folders in `/etc/ld.so.conf` and `ld.so.conf.d`. Tests inside a CUDA folder use that folder's NCCL |
 | PyTorch's interpreter | `/opt/pytorch`, `/opt/conda/envs/pytorch`, `~/anaconda3/envs/pytorch*` |
 | conda | `/opt/conda`, `CONDA_EXE`, `~/anaconda3`, `~/miniconda3`, `~/miniforge3`, `PATH` |
 

@@ -8,7 +8,7 @@ import pytest
 from efalaunch.checks.judge import judge_nodes
 from efalaunch.checks.probe import parse_probe, probe_script
 from efalaunch.model.findings import verdict_of
-from efalaunch.model.hardware import Hardware
+from efalaunch.model.hardware import Hardware, known_hardware
 from tests.checks.node import Node, brief, documented
 
 UNPROVEN = "check-unknown:unproven"
@@ -200,6 +200,15 @@ def test_a_missing_gpu_is_counted(node):
     drop_last_gpu(node)
     [finding] = node.findings()
     assert (finding.id, finding.summary) == ("gpu-missing", "Only 7 of 8 GPUs answer.")
+
+
+def test_gpus_are_not_blamed_for_the_figures_of_another_type(tmp_path):
+    node = Node(tmp_path, "g5.12xlarge")
+    node.change("ecc", "1, Enabled, 0, 0, 0", "1, Disabled, [N/A], [N/A], [N/A]")
+    node.hardware = known_hardware("p5.48xlarge")
+    findings = node.findings() + node.load_findings(node.probe(), ())
+    assert verdict_of(findings) == "inconclusive"
+    assert "type-mismatch:unproven" in brief(findings)
 
 
 def test_a_gpu_with_every_link_down_fails(node):

@@ -43,7 +43,7 @@ def test_a_node_has_the_hardware_of_its_type(rig, kind, gpus, efas, rdma, links)
 
 def test_fi_info_fails_without_a_device(rig):
     result = rig.boot(kind="t3.micro").run("$R/opt/amazon/efa/bin/fi_info -p efa")
-    assert (result.code, result.err) == (61, "fi_getinfo: -61\n")
+    assert (result.code, result.err) == (61, "fi_getinfo: -61 (No data available)\n")
 
 
 @pytest.mark.parametrize(

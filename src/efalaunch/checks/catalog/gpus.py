@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from efalaunch.checks import smi
+from efalaunch.checks.catalog.host import is_another_type
 from efalaunch.checks.check import Check, Subject, fault, gap, warning
 from efalaunch.checks.readings import Output, Reading, UnknownError, not_understood, whole_number
 from efalaunch.model.findings import Finding
@@ -160,6 +161,8 @@ def _judge_count(node: Subject) -> Iterator[Finding]:
     inventory = node.probe[INVENTORY]
     found = len(inventory.cards)
     expected = node.hardware.gpus if node.hardware else int(node.peers.usual(_gpu_count))
+    if is_another_type(node):
+        expected = found
     if any(_NO_DRIVER.search(line) for line in inventory.complaints):
         yield fault(
             "gpu-missing",

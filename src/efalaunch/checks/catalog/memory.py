@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from efalaunch.checks import smi
 from efalaunch.checks.catalog.gpus import INVENTORY, cards_of, lost_gpus, require_every_gpu
+from efalaunch.checks.catalog.host import is_another_type
 from efalaunch.checks.check import Check, Subject, fault, warning
 from efalaunch.checks.readings import Reading, UnknownError, whole_number
 from efalaunch.model.findings import Finding
@@ -100,7 +101,7 @@ def _judge_ecc(node: Subject) -> Iterator[Finding]:
     if off := [index for index, ecc in state.items() if ecc.enabled is False]:
         summary = f"ECC is off on {smi.gpu_list(off)}, so memory errors would go unseen."
         remedy = "Run `sudo nvidia-smi -e 1` and reboot."
-        if node.is_p_family:
+        if node.is_p_family and not is_another_type(node):
             yield fault("gpu-ecc", summary, "fix", remedy)
         else:
             yield warning("gpu-ecc-off", summary, remedy)

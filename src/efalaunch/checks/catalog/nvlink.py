@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from efalaunch.checks import smi
 from efalaunch.checks.catalog.gpus import INVENTORY, cards_of, require_every_gpu
+from efalaunch.checks.catalog.host import is_another_type
 from efalaunch.checks.check import Check, Subject, fault, gap, warning
 from efalaunch.checks.readings import Output, Reading, UnknownError, not_understood, whole_number
 from efalaunch.model.findings import Finding
@@ -170,6 +171,8 @@ def _runs_fabric_manager(node: Subject) -> list[bool]:
 def _judge_fabric(node: Subject) -> Iterator[Finding]:
     if node.hardware and (node.hardware.nvlinks == 0 or node.hardware.gpus == 1):
         return
+    if is_another_type(node):
+        return
     fabric = node.probe[FABRIC]
     if node.hardware and node.hardware.nvlinks:
         needed = node.hardware.nvswitch
@@ -217,6 +220,8 @@ def _link_speeds(node: Subject) -> list[float]:
 
 
 def _expected_links(node: Subject) -> int:
+    if is_another_type(node):
+        return 0
     if node.hardware and node.hardware.nvlinks is not None:
         return node.hardware.nvlinks
     return 0 if len(cards_of(node)) == 1 else int(node.peers.usual(_link_counts))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from efalaunch.checks import smi
 from efalaunch.checks.catalog.gpus import INVENTORY, cards_of, require_every_gpu
+from efalaunch.checks.catalog.host import is_another_type
 from efalaunch.checks.catalog.sampler import SAMPLES, loaded_gpus
 from efalaunch.checks.check import Check, Subject, fault, warning
 from efalaunch.checks.readings import not_understood
@@ -16,7 +17,7 @@ _REMEDY = "Replace the node: the link limits what the GPU can send and receive."
 
 def _is_specified(node: Subject) -> bool:
     """G types have x8 links by design, and a GB200's GPUs do not use theirs for data."""
-    return bool(node.hardware and node.hardware.pcie_generation)
+    return bool(node.hardware and node.hardware.pcie_generation) and not is_another_type(node)
 
 
 def _judge_width(node: Subject) -> Iterator[Finding]:
@@ -45,6 +46,8 @@ def _widths(node: Subject) -> list[int]:
 
 
 def _judge_under_load(node: Subject) -> Iterator[Finding]:
+    if is_another_type(node):
+        return
     loads = {i: load for i, load in node.latest[SAMPLES].items() if load.generation and load.width}
     generation, width = node.peers.usual(_generations), node.peers.usual(_widths)
     behind = {
