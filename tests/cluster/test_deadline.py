@@ -123,3 +123,13 @@ def test_a_node_of_the_first_release_obeys_a_change(tmp_path):
     assert box.run(deadline.READ_SCRIPT).stdout.strip() == seconds(END)
     assert box.run(deadline.change_script(datetime(2020, 1, 1, tzinfo=UTC))).returncode == 0
     assert box.shuts_down()
+
+
+def test_a_later_boot_does_not_bring_back_the_launchs_deadline(tmp_path):
+    box = Box(tmp_path)
+    (box.root / "var/lib/cloud/instance").mkdir(parents=True)
+    hook = deadline.deadline_boot_script(datetime(2020, 1, 1, tzinfo=UTC))
+    box.run(hook)
+    (box.root / "etc/efalaunch/deadline").unlink()
+    assert box.run(hook).returncode == 0
+    assert not box.shuts_down()

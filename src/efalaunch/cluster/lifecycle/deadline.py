@@ -97,22 +97,26 @@ echo "$when"
 
 
 def deadline_boot_script(deadline: datetime) -> str:
-    """A boothook, which cloud-init runs at each boot, before sshd and the user's scripts.
+    """A boothook, which cloud-init runs before sshd and the user's scripts.
 
-    It yields to whatever `ttl` has written, so a deadline that was moved or lifted stays so.
+    It runs at every boot but acts once, since by a later one the launch's deadline may be out of
+    date. It yields to whatever `ttl` wrote first, so a lifted deadline stays so.
     """
     return f"""\
 #cloud-boothook
 #!/bin/sh
 # efalaunch: terminate at {deadline.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC
 root={NODE_ROOT}
+armed=$root/var/lib/cloud/instance/efalaunch-armed
+[ ! -e "$armed" ] || exit 0
 {_PLACES}\
 echo {FORMAT_VERSION} {_seconds(deadline)} >"$dir/first.$$"
 ln "$dir/first.$$" "$dir/deadline" 2>/dev/null || :
 rm -f "$dir/first.$$"
 read -r format when <"$dir/deadline"
 [ "$when" != {_NONE} ] || exit 0
-{_ARM}sync "$dir/deadline" || :
+{_ARM}sync "$dir"/* "$units"/efalaunch-deadline.* || :
+touch "$armed" || :
 """
 
 
