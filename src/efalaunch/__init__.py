@@ -1,25 +1,58 @@
 """Launch EFA GPU clusters on AWS, prove that they work, and leave nothing billing.
 
-The names here are the Python interface. Each is imported on first use, so that a command pays
-only for the libraries that it needs.
+The imports below are the Python interface, and its only list. They are read from this source and
+carried out on first use, so that a command pays only for the libraries that it needs. Each function
+also takes the fields of its options as plain keywords: `up(type="p5.48xlarge", count=2, ttl="8h")`.
 """
 
+import ast
 from importlib import import_module
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from efalaunch.api.allow import Allowed as Allowed
+    from efalaunch.api.allow import allow as allow
+    from efalaunch.api.ami import Ami as Ami
+    from efalaunch.api.ami import ami as ami
+    from efalaunch.api.capacity import Capacity as Capacity
+    from efalaunch.api.capacity import capacity as capacity
+    from efalaunch.api.down import Downed as Downed
+    from efalaunch.api.down import down as down
+    from efalaunch.api.exec import ExecResult as ExecResult
+    from efalaunch.api.exec import exec as exec
+    from efalaunch.api.hostfile import Hostfile as Hostfile
+    from efalaunch.api.hostfile import hostfile as hostfile
+    from efalaunch.api.infra import Infra as Infra
+    from efalaunch.api.infra import InfraDestroyed as InfraDestroyed
+    from efalaunch.api.infra import infra_deploy as infra_deploy
+    from efalaunch.api.infra import infra_destroy as infra_destroy
+    from efalaunch.api.infra import infra_status as infra_status
+    from efalaunch.api.keeping import Question as Question
     from efalaunch.api.launching import accept as accept
     from efalaunch.api.launching import preview as preview
     from efalaunch.api.launching import up as up
     from efalaunch.api.logs import diagnose as diagnose
+    from efalaunch.api.ls import Listing as Listing
+    from efalaunch.api.ls import ls as ls
     from efalaunch.api.rejudging import rejudge as rejudge
-    from efalaunch.api.removing import down as down
     from efalaunch.api.results import Preview as Preview
     from efalaunch.api.results import Result as Result
+    from efalaunch.api.ssh import open_shell as open_shell
+    from efalaunch.api.status import ClusterStatus as ClusterStatus
+    from efalaunch.api.status import status as status
+    from efalaunch.api.ttl import Deadline as Deadline
+    from efalaunch.api.ttl import ttl as ttl
+    from efalaunch.api.types import InstanceTypes as InstanceTypes
+    from efalaunch.api.types import types as types
     from efalaunch.api.verifying import verify as verify
     from efalaunch.errors import AwsError as AwsError
+    from efalaunch.errors import CredentialsError as CredentialsError
     from efalaunch.errors import EfalaunchError as EfalaunchError
     from efalaunch.errors import UsageError as UsageError
+    from efalaunch.model.capacity import CapacityOptions as CapacityOptions
+    from efalaunch.model.cluster import Cluster as Cluster
+    from efalaunch.model.cluster import Node as Node
     from efalaunch.model.findings import Finding as Finding
     from efalaunch.model.options import AccessOptions as AccessOptions
     from efalaunch.model.options import AwsOptions as AwsOptions
@@ -30,35 +63,26 @@ if TYPE_CHECKING:
     from efalaunch.model.progress import Progress as Progress
     from efalaunch.model.version import __version__ as __version__
 
-_NAMES = {
-    "api.launching": ("accept", "preview", "up"),
-    "api.logs": ("diagnose",),
-    "api.rejudging": ("rejudge",),
-    "api.removing": ("down",),
-    "api.results": ("Preview", "Result"),
-    "api.verifying": ("verify",),
-    "errors": ("AwsError", "EfalaunchError", "UsageError"),
-    "model.findings": ("Finding",),
-    "model.options": (
-        "AccessOptions",
-        "AwsOptions",
-        "JudgeOptions",
-        "LaunchOptions",
-        "TargetOptions",
-        "VerifyOptions",
-    ),
-    "model.progress": ("Progress",),
-    "model.version": ("__version__",),
-}
-_HOMES = {name: module for module, names in _NAMES.items() for name in names}
-
 if not TYPE_CHECKING:
+    _HOMES = {
+        alias.name: statement.module
+        for statement in ast.walk(ast.parse(__spec__.loader.get_source(__name__)))
+        if isinstance(statement, ast.ImportFrom) and statement.module.startswith("efalaunch.")
+        for alias in statement.names
+        if alias.asname
+    }
     __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'efalaunch' has no attribute {name!r}")
-        return getattr(import_module(f"efalaunch.{_HOMES[name]}"), name)
+        value = getattr(import_module(_HOMES[name]), name)
+        if isinstance(value, FunctionType):
+            value = import_module("efalaunch.api.arguments").with_keywords(value)
+            # Pickle finds a function by this, as multiprocessing needs.
+            value.__module__ = __name__
+        globals()[name] = value
+        return value
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *_HOMES})

@@ -9,8 +9,9 @@ import pytest
 import typer.main
 from typer.testing import CliRunner
 
+import efalaunch
 from efalaunch.cli.declare import declare
-from efalaunch.cli.main import COMMANDS, build_app
+from efalaunch.cli.main import COMMANDS, _root, build_app
 from efalaunch.cli.output import Output
 from efalaunch.model.options import AwsOptions, LaunchOptions, VerifyOptions
 
@@ -81,6 +82,7 @@ def test_a_repeatable_variable_takes_a_value_a_line(show):
         ("[ls]\ncount = 1", "not a setting here"),
         ("all = true", "not a setting here"),
         ("name = [1]", "after --name"),
+        ("user-data = '~nosuchuser/x'", "home folder"),
         ("ttl = 5", "a number and a unit"),
         ("env = ['novalue']", "KEY=VALUE"),
         ("version = 2", "Upgrade"),
@@ -90,6 +92,78 @@ def test_a_repeatable_variable_takes_a_value_a_line(show):
 def test_a_bad_setting_exits_2_with_the_next_step(show, extra, said):
     code, stderr = show(file=FILE + extra)
     assert (code, said in stderr) == (2, True), stderr
+
+
+def test_a_path_in_nobodys_home_is_refused_wherever_it_comes_from(show):
+    path = "~nosuchuser/x"
+    for code, said in (
+        show(after=["--out", path], file=FILE),
+        show(after=["--config", path]),
+        show(EFALAUNCH_AUTHORIZE_KEY=path),
+        show(EFALAUNCH_CONFIG=path),
+    ):
+        assert (code, "home folder" in said) == (2, True)
+
+
+def test_a_test_timeout_is_a_duration_or_seconds(show):
+    assert show(after=["--test-timeout", "5m"], file=FILE)["test_timeout"] == 300
+    assert show(after=["--test-timeout", "7.5"])["test_timeout"] == 7.5
+    assert show(after=["--test-timeout", "nan"])[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "name"),
+    [
+        *((line, "scratch") for line in ("down", "status", "verify", "hostfile", "allow", "ssh")),
+        *((line, "scratch") for line in ("ttl", "ttl off", "exec -- true")),
+        *((line, "prod") for line in ("down prod", "ttl prod 1h", "exec prod -- true")),
+        *((line, None) for line in ("down --all --yes", "verify --slurm")),
+    ],
+)
+@pytest.mark.parametrize("source", ["file", "variable"])
+def test_the_name_follows_the_settings_unless_the_line_says_otherwise(
+    words, name, source, tmp_path, monkeypatch
+):
+    def called(given, *_, **__):
+        raise efalaunch.UsageError(f"called with {given}.")
+
+    argv = words.split()
+    monkeypatch.setitem(vars(efalaunch), "open_shell" if words == "ssh" else argv[0], called)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("sys.argv", argv)
+    config = tmp_path / "team.toml"
+    config.write_text('name = "scratch"' if source == "file" else 'name = "overruled"')
+    variables = {"EFALAUNCH_NAME": "scratch"} if source == "variable" else {}
+    done = CliRunner().invoke(app_with(argv[0]), ["--config", str(config), *argv], env=variables)
+    assert f"called with {name}." in done.stderr
+
+
+def app_with(name):
+    """One command, which is much quicker to build than all."""
+    app = typer.Typer(rich_markup_mode=None)
+    app.callback()(_root)
+    declare(app, name, COMMANDS[name])
+    return app
+
+
+def test_every_command_that_takes_a_name_has_the_setting():
+    for command in typer.main.get_command(build_app()).commands.values():
+        arguments = [p for p in command.params if p.param_type_name == "argument"]
+        if any(p.name == "name" or "[NAME]" in (p.metavar or "") for p in arguments):
+            assert any(p.opts == ["--name"] for p in command.params), command.name
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("up --instance-type p5", "(Possible options: --type)"),
+        ("exec blk nvidia-smi -L", "Put `--` before the command"),
+        ("down --name blk --all", "Give the name by itself"),
+        ("accept --help", "What becomes of the cluster:\n  --ttl"),
+    ],
+)
+def test_hints_and_headings(words, said):
+    assert said in CliRunner().invoke(app_with(words.split()[0]), words.split()).output
 
 
 def test_a_query_filters_and_a_bad_one_is_refused_before_any_work(show):

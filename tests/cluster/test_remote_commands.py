@@ -1,10 +1,12 @@
 """`ssh`, `exec`, `hostfile` and `allow` on the default route."""
 
 import fcntl
+import json
 import os
 import select
 import signal
 import struct
+import sys
 import termios
 from pathlib import Path
 
@@ -114,6 +116,37 @@ def test_hostfile(cluster):
     assert sorted(lines) == [f"{address} slots=1" for address in addresses]
     document = cluster.json("hostfile", "--format", "Slurm", "--slots", "2")
     assert document["hostfile"].count("ip-") == 6
+
+
+PYTHON = """
+import json, efalaunch as e
+results = {
+    "ls": e.ls(), "status": e.status("train"), "exec": e.exec("train", ["echo", "a b"], node=1),
+    "hostfile": e.hostfile(format="plain"), "ttl": e.ttl("train"), "ami": e.ami("pytorch"),
+    "types": e.types("g4dn.8"), "infra": e.infra_status(),
+}
+print(json.dumps({name: result.to_json() for name, result in results.items()}))
+for call in (lambda: e.ttl(None, "5s", owner="ann"), lambda: e.exec(None, "true", owner="ann"),
+             lambda: e.allow(owner="ann"), lambda: e.open_shell(None, "true", owner="ann")):
+    try:
+        call()
+    except e.UsageError as error:
+        print(error.message)
+"""
+
+
+def test_the_python_functions_and_that_none_changes_another_owners_cluster_unnamed(cluster):
+    done = cluster.sim.run(sys.executable, "-c", PYTHON)
+    assert done.returncode == 0, done.stderr
+    first, *refusals = done.stdout.splitlines()
+    got = json.loads(first)
+    assert [row["name"] for row in got["ls"]["clusters"]] == ["train"]
+    assert got["hostfile"]["hostfile"].split() == [n["address"] for n in got["hostfile"]["nodes"]]
+    assert [node["instance_id"] for node in got["status"]["nodes"]] == cluster.ids()
+    assert [(n["name"], n["stdout"]) for n in got["exec"]["nodes"]] == [("node-1", "a b\n")]
+    assert (got["ttl"]["deadline"], got["infra"]["deployed"]) == (None, True)
+    assert ("PyTorch" in got["ami"]["name"], got["types"]["types"][0]["gpus"]) == (True, 1)
+    assert [line[:25] for line in refusals] == ["You, ann, have no cluster"] * 4
 
 
 def test_another_machine_needs_an_authorized_key(cluster, tmp_path):

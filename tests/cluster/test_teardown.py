@@ -185,8 +185,13 @@ def test_down_takes_only_this_owners_clusters_and_nothing_untagged(account):
     address = account.ec2.allocate_address()["AllocationId"]
     account.command(*UP[1:], "--name", "theirs", "--ttl", "2h", env={"EFALAUNCH_OWNER": "ann"})
     assert find_cluster(account.aws, None).name == "theirs"
+    with pytest.raises(UsageError, match=r"Other owners have theirs \(ann\)"):
+        find_cluster(account.aws, None, changing=True)
+    assert find_cluster(account.aws, "theirs", changing=True).owner == "ann"
     before = account.alive()
     account.launch(name="mine")
+    typo = account.command("down", "minee").stderr
+    assert "mine and theirs (ann) are still running. Did you mean `efalaunch down mine" in typo
     assert find_cluster(account.aws, None).name == "mine"
     account.launch(name="also-mine")
     with pytest.raises(UsageError, match="several"):

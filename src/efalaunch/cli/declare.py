@@ -10,7 +10,9 @@ from typing import Annotated, Any, get_args, get_origin
 import typer
 
 from efalaunch.cli import settings
+from efalaunch.cli.arguments import ClusterName, ConfiguredName
 from efalaunch.cli.ending import guarded
+from efalaunch.cli.help import HEADINGS, HelpfulCommand
 from efalaunch.cli.output import Output
 from efalaunch.errors import UsageError
 from efalaunch.model.options import AwsOptions
@@ -18,6 +20,11 @@ from efalaunch.model.options import AwsOptions
 Command = Callable[..., int | None]
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
+_CONFIGURED_NAME = inspect.Parameter(
+    "configured_name", _KEYWORD, default=None, annotation=ConfiguredName
+)
+#: Flags that say which nodes are meant, so that a name in the settings does not apply.
+_IN_PLACE_OF_NAME = ("all", "hosts", "slurm", "kubernetes")
 _CONFIG = inspect.Parameter(
     "config",
     _KEYWORD,
@@ -42,12 +49,15 @@ def declare(app: typer.Typer, name: str, function: Command) -> None:
     for parameter in inspect.signature(function, eval_str=True).parameters.values():
         if dataclasses.is_dataclass(parameter.annotation):
             groups[parameter.name] = parameter.annotation
-            parameters += [_flag(parameter.name, f) for f in _settings_of(parameter.annotation)]
+            parameters += [_flag(parameter, f) for f in _settings_of(parameter.annotation)]
         else:
             parameters.append(parameter.replace(kind=_KEYWORD))
+        if parameter.annotation == ClusterName:
+            parameters.append(_CONFIGURED_NAME)
 
     def command(**values: Any) -> None:
         del values["config"]
+        _apply_configured_name(values)
         typed = {key: _take(values, key, group) for key, group in groups.items()}
         json = any(groups[key] is Output and given["json"] for key, given in typed.items())
 
@@ -62,7 +72,14 @@ def declare(app: typer.Typer, name: str, function: Command) -> None:
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     text = _help(function)
-    app.command(name, help=text, short_help=text.partition("\n")[0])(command)
+    app.command(name, cls=HelpfulCommand, help=text, short_help=text.partition("\n")[0])(command)
+
+
+def _apply_configured_name(values: dict[str, Any]) -> None:
+    configured = values.pop(_CONFIGURED_NAME.name, None)
+    otherwise = any(v for key, v in values.items() if key.rpartition("__")[2] in _IN_PLACE_OF_NAME)
+    if configured is not None and values["name"] is None and not otherwise:
+        values["name"] = configured
 
 
 def _help(function: Command) -> str:
@@ -82,7 +99,7 @@ def _flag_name(field: dataclasses.Field[Any]) -> str:
     return "--" + field.name.replace("_", "-")
 
 
-def _flag(group: str, field: dataclasses.Field[Any]) -> inspect.Parameter:
+def _flag(group: inspect.Parameter, field: dataclasses.Field[Any]) -> inspect.Parameter:
     kind: Any = field.type
     default = inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
     names = [_flag_name(field)]
@@ -101,9 +118,13 @@ def _flag(group: str, field: dataclasses.Field[Any]) -> inspect.Parameter:
         metavar=field.metadata["metavar"],
         show_default=isinstance(default, str),
         case_sensitive=False,
+        rich_help_panel=HEADINGS.get(field.name) or HEADINGS.get(group.annotation.__name__),
     )
     return inspect.Parameter(
-        f"{group}__{field.name}", _KEYWORD, default=default, annotation=Annotated[kind, declared]
+        f"{group.name}__{field.name}",
+        _KEYWORD,
+        default=default,
+        annotation=Annotated[kind, declared],
     )
 
 

@@ -1,19 +1,17 @@
 """`efalaunch infra deploy`, `status` and `destroy`."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
-from efalaunch.cli.output import Output, Yes, table
+import efalaunch
+from efalaunch.cli.arguments import Yes
+from efalaunch.cli.output import Output, table
+from efalaunch.cli.progress import Status
 from efalaunch.cli.prompts import confirm
 from efalaunch.model import stacks as names
 from efalaunch.model.options import AwsOptions
-
-if TYPE_CHECKING:
-    from efalaunch.aws.stack_plan import Failure
-    from efalaunch.aws.stacks import StackState
 
 Nat = Annotated[
     bool | None,
@@ -44,6 +42,13 @@ GatewayZone = Annotated[
         metavar="ZONE", help="Where the NAT gateway and the endpoint go. Default: the first zone."
     ),
 ]
+LocalZone = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="ZONE|none",
+        help="Add subnets in this Local Zone, or remove all with none; repeatable.",
+    ),
+]
 
 
 def deploy(
@@ -54,6 +59,7 @@ def deploy(
     vpc_cidr: VpcCidr = None,
     private_cidr: PrivateCidr = None,
     gateway_zone: GatewayZone = None,
+    local_zone: LocalZone = None,
     yes: Yes = False,
 ) -> None:
     """Create or update the network, security group, IAM and placement groups.
@@ -65,29 +71,21 @@ def deploy(
       efalaunch infra deploy --region us-east-2
       efalaunch infra deploy --nat --connect-endpoint
     """
-    from efalaunch.aws import stack_deploy
-    from efalaunch.aws.session import Aws
-    from efalaunch.aws.stack_plan import InfraOptions, is_on, parts_removed
-
-    options = InfraOptions(
-        nat=nat,
-        connect_endpoint=connect_endpoint,
-        vpc_cidr=vpc_cidr,
-        private_cidr=private_cidr,
-        gateway_zone=gateway_zone,
-    )
-    aws = Aws(account)
     with output.progress() as progress:
-        plan = stack_deploy.plan_deploy(aws, options, progress)
-    if nat and not is_on(plan.deployed, names.NAT_PARAMETER):
-        confirm(f"Add a NAT gateway in {aws.region}, billed by the hour even while idle?", yes)
-    if removed := parts_removed(plan.deployed, plan.parameters):
-        confirm(f"Remove {' and '.join(removed)} from {aws.region}?", yes)
-    with output.progress() as progress:
-        change, state = stack_deploy.deploy(aws, plan, progress)
-    document = {**_document(aws.region, state), "change": change}
-    headline = f"The {names.STACK} stack in {aws.region} " + (
-        "is up to date." if change == "unchanged" else f"was {change}."
+        infra = efalaunch.infra_deploy(
+            nat=nat,
+            connect_endpoint=connect_endpoint,
+            vpc_cidr=vpc_cidr,
+            private_cidr=private_cidr,
+            gateway_zone=gateway_zone,
+            local_zone=local_zone or (),
+            aws=account,
+            progress=progress,
+            approve=_asking(progress, yes),
+        )
+    document = infra.to_json()
+    headline = f"The {names.STACK} stack in {infra.region} " + (
+        "is up to date." if infra.change == "unchanged" else f"was {infra.change}."
     )
     next_step = "Next: efalaunch up --type p5.48xlarge --count 2 --dry-run"
     output.emit(document, lambda: "\n\n".join([headline, *_resources(document), next_step]))
@@ -99,23 +97,15 @@ def status(account: AwsOptions, output: Output) -> None:
     Example:
       efalaunch infra status --query operator_policy_arn
     """
-    from efalaunch.aws.session import Aws
-    from efalaunch.aws.stack_plan import remedy_for
-    from efalaunch.aws.stack_watch import failures_of
-    from efalaunch.aws.stacks import describe_stack
-
-    aws = Aws(account)
-    state = describe_stack(aws)
-    troubled = state and ("ROLLBACK" in state.status or "FAILED" in state.status)
-    failures = failures_of(aws, state) if state and troubled else []
-    document = _document(aws.region, state, failures)
-    where = f"The {names.STACK} stack in {aws.region}"
+    infra = efalaunch.infra_status(aws=account)
+    document, state = infra.to_json(), infra.state
+    where = f"The {names.STACK} stack in {infra.region}"
     lines = [
         f"{where} is {state.status}."
         if state
         else f"{where} is not deployed. Run `efalaunch infra deploy`.",
-        *(f"  {failure.resource}: {failure.reason}" for failure in failures),
-        remedy_for(failures),
+        *(f"  {failure.resource}: {failure.reason}" for failure in infra.failures),
+        infra.remedy,
     ]
     output.emit(document, lambda: "\n\n".join(["\n".join(lines).strip(), *_resources(document)]))
 
@@ -126,37 +116,20 @@ def destroy(account: AwsOptions, output: Output, yes: Yes = False) -> None:
     Example:
       efalaunch infra destroy --region us-east-2 --yes
     """
-    from efalaunch.aws import stack_deploy
-    from efalaunch.aws.session import Aws
-
-    aws = Aws(account)
     with output.progress() as progress:
-        state = stack_deploy.plan_destroy(aws, progress)
-    if state:
-        confirm(f"Delete the {names.STACK} stack, with its VPC and IAM, from {aws.region}?", yes)
-        with output.progress() as progress:
-            stack_deploy.destroy(aws, state, progress)
-    outcome = "was deleted" if state else "is not deployed, so there is nothing to delete"
-    output.emit(
-        {"stack": names.STACK, "region": aws.region, "destroyed": state is not None},
-        lambda: f"The {names.STACK} stack in {aws.region} {outcome}.",
-    )
+        done = efalaunch.infra_destroy(
+            aws=account, progress=progress, approve=_asking(progress, yes)
+        )
+    outcome = "was deleted" if done.destroyed else "is not deployed, so there is nothing to delete"
+    output.emit(done.to_json(), lambda: f"The {names.STACK} stack in {done.region} {outcome}.")
 
 
-def _document(
-    region: str, state: "StackState | None", failures: "Sequence[Failure]" = ()
-) -> dict[str, Any]:
-    from efalaunch.aws.stacks import parse_outputs
+def _asking(progress: Status, yes: bool) -> Callable[[str], None]:
+    def approve(question: str) -> None:
+        with progress.paused():
+            confirm(question, yes)
 
-    return {
-        "stack": names.STACK,
-        "region": region,
-        "deployed": bool(state and state.usable),
-        "status": state.status if state else None,
-        "parameters": dict(state.parameters) if state else {},
-        "failures": [asdict(failure) for failure in failures],
-        **(asdict(parse_outputs(state.outputs)) if state and state.usable else {}),
-    }
+    return approve
 
 
 def _resources(document: dict[str, Any]) -> list[str]:

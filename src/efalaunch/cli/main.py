@@ -1,31 +1,34 @@
 """The `efalaunch` command."""
 
+import pkgutil
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from efalaunch.cli import catalog, clusters, diagnose, infra, remote, runs
+from efalaunch.cli import capacity, commands, diagnose, infra
 from efalaunch.cli.declare import Command, declare
 from efalaunch.cli.streams import protect_streams
 from efalaunch.model.version import __version__
 
+#: The commands that help lists first. The others follow by name.
+_FIRST = ("accept", "up", "verify", "report", "diagnose", "ls", "status", "down", "ssh", "exec")
+
+
+def _find_commands() -> dict[str, Command]:
+    found: dict[str, Command] = {
+        "capacity": capacity.capacity,
+        "diagnose": diagnose.diagnose,
+    }
+    for module in pkgutil.iter_modules(commands.__path__):
+        function = getattr(import_module(f"{commands.__name__}.{module.name}"), module.name)
+        found[module.name.replace("_", "-")] = function
+    return {name: found[name] for name in (*_FIRST, *sorted(found))}
+
+
 COMMANDS: dict[str, Command] = {
-    "accept": runs.accept,
-    "up": runs.up,
-    "verify": runs.verify,
-    "report": runs.report,
-    "diagnose": diagnose.diagnose,
-    "ls": clusters.ls,
-    "status": clusters.status,
-    "down": clusters.down,
-    "ssh": remote.ssh,
-    "exec": remote.exec_,
-    "hostfile": remote.hostfile,
-    "allow": remote.allow,
-    "ttl": remote.ttl,
-    "ami": catalog.ami,
-    "types": catalog.types,
+    **_find_commands(),
     "infra deploy": infra.deploy,
     "infra status": infra.status,
     "infra destroy": infra.destroy,

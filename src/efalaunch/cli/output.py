@@ -5,9 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 from efalaunch.cli.progress import Status, open_progress, show_calls
 from efalaunch.cli.streams import console
@@ -18,11 +16,6 @@ from efalaunch.util.text import printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
-
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
-ClusterName = Annotated[
-    str | None, typer.Argument(help="The cluster. Leave it out when there is only one.")
-]
 
 SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "info": "cyan"}
 

@@ -9,6 +9,7 @@ import typer
 
 from efalaunch.cli.ending import report_error
 from efalaunch.errors import UsageError
+from efalaunch.util.paths import expand_path
 from efalaunch.util.tomlfile import read_toml, unknown_key
 
 FILE_NAME = "efalaunch.toml"
@@ -70,7 +71,7 @@ def _from_environment(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _from_file(named: Path | None, root: Any, command: Any) -> dict[str, Any]:
-    path = named or Path(os.environ.get("EFALAUNCH_CONFIG") or FILE_NAME)
+    path = expand_path(named or os.environ.get("EFALAUNCH_CONFIG") or FILE_NAME)
     if not (named or os.environ.get("EFALAUNCH_CONFIG") or path.exists()):
         return {}
     return _read_table(read_toml(path, "config file", FORMAT_VERSION), path, root, command)
@@ -108,5 +109,5 @@ def _as_typed(value: Any, name: str, path: Path, option: Any) -> Any:
         )
     texts = [str(item) for item in items]
     if option.metavar in ("FILE", "DIR"):
-        texts = [str(path.parent / Path(text).expanduser()) for text in texts]
+        texts = [str(path.parent / expand_path(text)) for text in texts]
     return texts if option.multiple else texts[0]

@@ -1,7 +1,7 @@
 """Convert what a Python caller passes to the type that is declared, or refuse it."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from numbers import Integral, Real
 from pathlib import Path
@@ -27,6 +27,8 @@ _MISFIT = object()
 def convert(name: str, value: Any, declared: Any) -> Any:
     """The value as the declared type. A path may be a string, and a tuple may be one item."""
     kinds = _alternatives(declared)
+    if value is None and NoneType in kinds:
+        return None
     for kind in kinds:
         if (converted := _convert(name, value, kind)) is not _MISFIT:
             return converted
@@ -67,12 +69,12 @@ def _is_number(value: Any) -> bool:
 
 def _convert(name: str, value: Any, declared: Any) -> Any:
     kind = get_origin(declared) or declared
-    if kind is Any:
+    if kind is Any or getattr(kind, "_is_protocol", False):
         return value
     if kind is Literal:
         choice = value.strip().lower() if isinstance(value, str) else None
         return choice if choice in get_args(declared) else _MISFIT
-    if kind is tuple:
+    if kind in (tuple, Sequence, Iterable):
         many = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
         items = value if many else [value]
         return tuple(convert(name, item, get_args(declared)[0]) for item in items)

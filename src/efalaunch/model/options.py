@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from efalaunch.errors import UsageError
 from efalaunch.model.conversion import convert, convert_duration, key_value_pairs
@@ -14,6 +14,8 @@ from efalaunch.util.durations import parse_duration
 
 MAX_NODES = 1000
 MAX_TEST_TIMEOUT = 86400
+#: The words that lift a deadline.
+NO_DEADLINE = ("off", "none", "never", "lift")
 
 Level = Literal["quick", "standard", "deep"]
 Route = Literal["public", "private", "ssm", "eice"]
@@ -23,7 +25,7 @@ NicLayout = Literal["auto", "efa", "efa-only"]
 def option(
     help: str, metavar: str | None = None, parse: Callable[[str], Any] | None = None
 ) -> dict[str, Any]:
-    """A field's metadata. `parse` marks a duration, and turns what people type into seconds."""
+    """A field's metadata. `parse` turns what people type into the field's value."""
     return {"help": help, "metavar": metavar, "parse": parse}
 
 
@@ -48,10 +50,13 @@ class Options:
     def __post_init__(self) -> None:
         for setting in fields(self):
             name, value = setting.name, getattr(self, setting.name)
+            parse = setting.metadata.get("parse")
             if value is None and setting.default is not MISSING:
                 value = setting.default
-            elif parse := setting.metadata.get("parse"):
+            elif parse and float in get_args(setting.type):
                 value = convert_duration(name, value, parse)
+            elif parse and isinstance(value, str):
+                value = parse(value)
             elif isinstance(value, Mapping) and setting.metadata.get("metavar") == "KEY=VALUE":
                 value = tuple(key_value_pairs(name, value))
             else:

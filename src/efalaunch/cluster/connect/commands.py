@@ -1,11 +1,13 @@
-"""Running the user's own command on a cluster's nodes."""
+"""Picking nodes, and running the user's own command on them."""
 
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from efalaunch.cluster.connect.hostfile import host_name
 from efalaunch.errors import UsageError
 from efalaunch.model.cluster import Cluster, Node
+from efalaunch.model.options import require
 from efalaunch.model.remote import NODE_ROOT
 from efalaunch.util.text import name_list, printable
 
@@ -13,30 +15,67 @@ _SPAN = re.compile(r"(?:node-)?([0-9]{1,6})(?:-(?:node-)?([0-9]{1,6}))?")
 _LONGEST_LINE = 1 << 16
 
 
-def choose_nodes(cluster: Cluster, choices: Sequence[str]) -> list[Node]:
-    """The nodes named by number, range, name, instance id or address. No choice means all."""
+#: One node or several. A string may be a range, or a list with commas.
+NodeChoice = str | int | Iterable[str | int]
+
+
+def choose_nodes(cluster: Cluster, choice: NodeChoice | None = None) -> list[Node]:
+    """The cluster's nodes that `pick_nodes` picks. `train-3` also names node 3 of `train`."""
     if not cluster.nodes:
         raise UsageError(
             f"The cluster {cluster.name} has no nodes left.",
-            f"Remove what remains with `efalaunch down {cluster.name}`.",
+            f"Remove what remains with `efalaunch down {cluster.name} --region {cluster.region}`.",
         )
+    return pick_nodes(cluster.nodes, choice, cluster.name)
+
+
+def pick_nodes(
+    nodes: Sequence[Node], choice: NodeChoice | None, cluster: str | None = None
+) -> list[Node]:
+    """The nodes named by number, range, name, instance id, address or host name, in their order.
+
+    None means all. A word that names no node is refused, and so is an empty list.
+    """
+    if choice is None:
+        return list(nodes)
+    given = [choice] if isinstance(choice, str | int) else list(choice)
+    require(given, "The list of nodes is empty.", "Name some, or leave it out for all.")
+    names = {node: _names_of(node, cluster) for node in nodes}
     chosen: set[Node] = set()
-    for word in (part.strip().lower() for choice in choices for part in choice.split(",")):
-        found = [node for node in cluster.nodes if _names(word, node)]
+    for word in (part.strip().lower() for item in given for part in str(item).split(",")):
+        found = _matching(word, names)
         if not found:
+            where = f"The cluster {cluster} has" if cluster else "There is"
             raise UsageError(
-                f"The cluster {cluster.name} has no node {word[:40]!r}.",
-                f"It has {name_list(node.name for node in cluster.nodes)}.",
+                f"{where} no node {word[:40]!r}.",
+                f"The nodes are {name_list(node.name for node in nodes)}.",
             )
         chosen.update(found)
-    return [node for node in cluster.nodes if node in chosen or not choices]
+    return [node for node in nodes if node in chosen]
 
 
-def _names(word: str, node: Node) -> bool:
-    span, own = _SPAN.fullmatch(word), _SPAN.fullmatch(node.name)
-    if span and own:
-        return int(span[1]) <= int(own[1]) <= int(span[2] or span[1])
-    return word in (node.name, node.instance_id, node.address)
+def _number_of(node: Node) -> int | None:
+    own = _SPAN.fullmatch(node.name)
+    return int(own[1]) if own else None
+
+
+def _names_of(node: Node, cluster: str | None) -> set[str]:
+    names = [node.name, node.instance_id, node.address, host_name(node.address)]
+    if node.public_address:
+        names += [node.public_address, "ec2-" + node.public_address.replace(".", "-")]
+    if cluster and (number := _number_of(node)) is not None:
+        names.append(f"{cluster}-{number}")
+    return {name.lower() for name in names if name}
+
+
+def _matching(word: str, names: Mapping[Node, set[str]]) -> list[Node]:
+    if span := _SPAN.fullmatch(word):
+        numbers = range(int(span[1]), int(span[2] or span[1]) + 1)
+        if found := [n for n in names if (own := _number_of(n)) is not None and own in numbers]:
+            return found
+    # EC2's host names are unique without their domain, which differs by region and VPC.
+    short = word.partition(".")[0] if word.startswith(("ip-", "i-", "ec2-")) else word
+    return [node for node, own in names.items() if word in own or short in own]
 
 
 def user_command(words: Sequence[str]) -> str:

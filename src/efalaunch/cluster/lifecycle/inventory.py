@@ -103,20 +103,40 @@ def cluster_from(region: str, instances: Iterable[Instance]) -> Cluster:
     )
 
 
-def find_cluster(aws: Aws, name: str | None) -> Cluster:
-    """The cluster with this name, whoever owns it; with no name, this owner's only one."""
-    wanted = {} if name is None else {tags.CLUSTER: check_name(name)}
+def _instances_by_cluster(aws: Aws, name: str | None) -> dict[str, list[Instance]]:
     by_id: defaultdict[str, list[Instance]] = defaultdict(list)
-    for instance in find_instances(aws, wanted):
+    for instance in find_instances(aws, {} if name is None else {tags.CLUSTER: check_name(name)}):
         by_id[instance.tags[tags.CLUSTER_ID]].append(instance)
+    return by_id
+
+
+def find_clusters(aws: Aws) -> list[Cluster]:
+    """Every owner's clusters that still have a node."""
+    return [cluster_from(aws.region, found) for found in _instances_by_cluster(aws, None).values()]
+
+
+def find_cluster(aws: Aws, name: str | None, *, changing: bool = False) -> Cluster:
+    """The cluster with this name, whoever owns it; with no name, this owner's only one.
+
+    Unless the caller is `changing` it, the region's only cluster will do, whoever owns that.
+    """
+    by_id = _instances_by_cluster(aws, name)
     clusters = [cluster_from(aws.region, instances) for instances in by_id.values()]
     if not clusters:
         raise UsageError(
             f"There is no cluster {f'named {name} ' if name else ''}in {aws.region}.",
-            "`efalaunch ls` lists them, and `efalaunch up` launches one. Is --region right?",
+            f"`{aws.options.command('ls')}` lists them, and `efalaunch up` launches one. "
+            "Is --region right?",
         )
-    # A cluster made in CI has another owner, and is still the obvious one if it is alone.
-    candidates = clusters if len(clusters) == 1 else [c for c in clusters if c.owner == aws.owner]
+    # A cluster made in CI has another owner, and is still the obvious one to look at.
+    obvious = len(clusters) == 1 and (name is not None or not changing)
+    candidates = clusters if obvious else [c for c in clusters if c.owner == aws.owner]
+    if not candidates and name is None:
+        others = name_list(sorted(f"{cluster.name} ({cluster.owner})" for cluster in clusters), 8)
+        raise UsageError(
+            f"You, {aws.owner}, have no cluster in {aws.region}. Other owners have {others}.",
+            "To act on one of those, give its name.",
+        )
     if len(candidates) != 1:
         names = name_list(sorted(cluster.name for cluster in clusters), 8)
         raise UsageError(f"There are several clusters: {names}.", "Say which one.")

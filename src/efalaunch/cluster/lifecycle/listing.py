@@ -66,7 +66,8 @@ def summarize(cluster: Cluster | None, now: datetime) -> dict[str, Any]:
     """Size, age and cost. Cost counts each running node from its last start."""
     if cluster is None:
         unknown = ("instance_type", "zone", "count", "created_at", "age_seconds", "deadline")
-        return {"node_count": 0, **dict.fromkeys((*unknown, "hourly_usd", "cost_usd"))}
+        unpriced = ("hourly_usd", "cost_usd", "prepaid", "ends_at")
+        return {"node_count": 0, **dict.fromkeys(unknown + unpriced), "deadline_unconfirmed": []}
     starts = [n.launched_at or now for n in cluster.nodes if n.state in _BILLED]
     hours = sum(max(0.0, (now - start).total_seconds()) for start in starts) / 3600
     price = cluster.node_hourly_usd
@@ -78,6 +79,9 @@ def summarize(cluster: Cluster | None, now: datetime) -> dict[str, Any]:
         "created_at": cluster.created_at.isoformat(),
         "age_seconds": max(0, round((now - cluster.created_at).total_seconds())),
         "deadline": cluster.deadline.isoformat() if cluster.deadline else None,
+        "deadline_unconfirmed": list(cluster.deadline_unconfirmed),
+        "prepaid": cluster.prepaid,
+        "ends_at": cluster.ends_at.isoformat() if cluster.ends_at else None,
         "hourly_usd": None if price is None else round(price * len(starts), 2),
         "cost_usd": None if price is None else round(price * hours, 2),
     }

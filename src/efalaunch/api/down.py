@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from efalaunch.api.variables import with_variables
-from efalaunch.aws.session import Aws
+from efalaunch.api.account import open_account
+from efalaunch.cluster.lifecycle.inventory import find_clusters
 from efalaunch.cluster.lifecycle.listing import Entry, list_clusters, select_for_removal
 from efalaunch.cluster.lifecycle.teardown import Removal, remove_listed
 from efalaunch.errors import ExitCode
+from efalaunch.model.cluster import Cluster
 from efalaunch.model.options import AwsOptions, require
 from efalaunch.model.progress import Progress
 
@@ -23,6 +24,8 @@ class Downed:
     region: str
     #: Other owners' clusters, which were left alone.
     others: tuple[Entry, ...]
+    #: If the name matched nothing, every owner's clusters that have a running node.
+    still_running: tuple[Cluster, ...] = ()
 
     @property
     def exit_code(self) -> ExitCode:
@@ -31,7 +34,8 @@ class Downed:
 
     def to_json(self) -> dict[str, Any]:
         """The published form."""
-        return {"clusters": list(self.clusters), **self.removal.to_json()}
+        running = [cluster.name for cluster in self.still_running]
+        return {"clusters": list(self.clusters), **self.removal.to_json(), "still_running": running}
 
 
 def down(
@@ -47,7 +51,7 @@ def down(
     `approve` sees what is about to go, and raises to call it off.
     """
     require(not (all and name is not None), "--all takes no name.", "Give one or the other.")
-    account, progress = Aws(with_variables(aws or AwsOptions())), progress or Progress()
+    account, progress = open_account(aws), progress or Progress()
     entries = list_clusters(account, progress, name)
     chosen = select_for_removal(entries, account.owner, name, all)
     removal = Removal()
@@ -57,4 +61,6 @@ def down(
         removal = remove_listed(account, progress, chosen)
     others = [entry for entry in entries if entry.owner != account.owner and name is None]
     names = tuple(sorted({entry.name for entry in chosen}))
-    return Downed(names, removal, account.owner, account.region, tuple(others))
+    existing = find_clusters(account) if name is not None and not chosen else []
+    running = [c for c in existing if any(n.state in ("pending", "running") for n in c.nodes)]
+    return Downed(names, removal, account.owner, account.region, tuple(others), tuple(running))

@@ -1,0 +1,31 @@
+"""`efalaunch verify`."""
+
+from typing import Annotated
+
+import typer
+
+import efalaunch
+from efalaunch.cli.arguments import ClusterName
+from efalaunch.cli.output import Output
+from efalaunch.cli.results import show_result
+from efalaunch.model.options import AccessOptions, AwsOptions, TargetOptions, VerifyOptions
+
+
+def verify(
+    target: TargetOptions,
+    tests: VerifyOptions,
+    access: AccessOptions,
+    aws: AwsOptions,
+    output: Output,
+    name: ClusterName = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", hidden=True)] = False,
+) -> int:
+    """Test a running cluster, ours or anyone's, and leave it as it was.
+
+    Example: efalaunch verify --hosts hosts.txt --ssh-user ubuntu --level quick
+    """
+    with output.progress() as progress:
+        result = efalaunch.verify(
+            name, tests, target=target, access=access, aws=aws, progress=progress
+        )
+    return show_result(output, result)
