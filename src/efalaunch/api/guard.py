@@ -255,7 +255,7 @@ class ClusterGuard:
         if deadline is None:
             return "It has no deadline."
         lift = self._aws.options.command("ttl", self._plan.name, "off")
-        return f"It terminates at its deadline, {_utc(deadline)}; `{lift}` lifts that."
+        return f"It stays under its deadline, {_utc(deadline)}; `{lift}` lifts that."
 
 
 def _utc(moment: datetime) -> str:

@@ -43,14 +43,14 @@ class Output:
         return self.json or self.query is not None
 
     def emit(self, document: Any, text: "Callable[[], RenderableType]") -> None:
-        """Print the document, or else what `text` makes. A str is printed as it is, unwrapped."""
+        """Print the document, or else what `text` makes. No line is wrapped, so commands paste."""
         if self.wants_json:
             plain = json.loads(json.dumps(document, default=_encode))
             print(json.dumps(_search(self.query, plain) if self.query else plain, indent=2))
         elif isinstance(shown := text(), str):
             print(printable(shown).removesuffix("\n"))
         else:
-            console().print(shown, crop=False)
+            console().print(shown, soft_wrap=True)
         sys.stdout.flush()
 
     def progress(self) -> AbstractContextManager[Status]:
