@@ -5,9 +5,9 @@ import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
-from efalaunch.acceptance.blame import assign_blame
-from efalaunch.acceptance.isolation import plan_round
-from efalaunch.acceptance.pairs import PairTest, grade
+from efalaunch.acceptance.isolation.blame import assign_blame
+from efalaunch.acceptance.isolation.pairs import PairTest, grade
+from efalaunch.acceptance.isolation.rounds import plan_round
 
 NODES = [f"node-{index}" for index in range(512)]
 BAD = round(len(NODES) * 0.05)

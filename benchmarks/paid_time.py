@@ -1,6 +1,7 @@
 """Prints the modelled seconds from the first SSH to the verdict, as `--dry-run` gives them."""
 
-from efalaunch.acceptance.estimate import modelled_seconds
+from efalaunch.acceptance.plan import Plan
+from efalaunch.acceptance.stages import modelled_seconds
 from efalaunch.model.hardware import KNOWN_HARDWARE
 from efalaunch.model.options import VerifyOptions
 
@@ -11,7 +12,7 @@ TARGETS = {"quick": 120, "standard": 600}
 def row(level: str, instance_type: str, python: str | None = None) -> list[float]:
     """Seconds at each size."""
     hardware, options = KNOWN_HARDWARE[instance_type], VerifyOptions(python=python)
-    return [modelled_seconds(level, hardware, nodes, options) for nodes in SIZES]
+    return [modelled_seconds(Plan(level, options), hardware, nodes) for nodes in SIZES]
 
 
 def main() -> None:

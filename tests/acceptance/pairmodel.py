@@ -1,8 +1,8 @@
 """Plays the isolation planner against a made-up cluster."""
 
-from efalaunch.acceptance.blame import assign_blame
-from efalaunch.acceptance.isolation import plan_round
-from efalaunch.acceptance.pairs import PairTest, grade
+from efalaunch.acceptance.isolation.blame import assign_blame
+from efalaunch.acceptance.isolation.pairs import PairTest, grade
+from efalaunch.acceptance.isolation.rounds import plan_round
 
 HEALTHY = 46.0
 

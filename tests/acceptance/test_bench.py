@@ -1,10 +1,11 @@
 """A node that has only just booted."""
 
-from efalaunch.acceptance.bench import Bench
-from efalaunch.acceptance.evidence import Evidence, NodeEntry
-from efalaunch.acceptance.journal import Journal
-from efalaunch.checks.probe import probe_script
 from efalaunch.jobs.runner import Runner
+
+from efalaunch.acceptance.session import Bench
+from efalaunch.acceptance.store.evidence import Evidence, NodeEntry
+from efalaunch.acceptance.store.journal import Journal
+from efalaunch.checks.probe import probe_script
 from efalaunch.model.options import VerifyOptions
 from efalaunch.model.progress import Progress
 from efalaunch.model.remote import Outcome

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from efalaunch.acceptance.blame import Blame, assign_blame
-from efalaunch.acceptance.isolation import plan_round, soak_round
-from efalaunch.acceptance.pairs import PairTest, grade
+from efalaunch.acceptance.isolation.blame import Blame, assign_blame
+from efalaunch.acceptance.isolation.pairs import PairTest, grade
+from efalaunch.acceptance.isolation.rounds import plan_round, soak_round
 from tests.acceptance.pairmodel import HEALTHY, names, play, with_slow
 
 SIZES = range(4, 18)

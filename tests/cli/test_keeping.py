@@ -118,14 +118,14 @@ def launch(monkeypatch):
 def test_the_verdict_and_the_options_decide(launch, findings, options, done):
     cluster = launch.finish(findings, **options)
     assert (launch.done, cluster is None) == ([done], done == "removed")
-    held = [remark.id for remark in launch.evidence.remarks] == ["cluster-held"]
+    held = [remark.id for remark in launch.evidence.advisories] == ["cluster-held"]
     assert held == isinstance(done, int)
 
 
 def test_a_hold_names_the_nodes_that_did_not_confirm_and_fails_if_none_did(launch):
     launch.silent = ("node-1",)
     assert launch.finish(FAILED, hold="1h")
-    assert [(f.id, f.nodes) for f in launch.evidence.remarks] == [
+    assert [(f.id, f.nodes) for f in launch.evidence.advisories] == [
         ("deadline-unconfirmed", ("node-1",))
     ]
     launch.silent = ("node-0", "node-1")
@@ -139,7 +139,7 @@ def test_a_pass_whose_deadline_is_not_lifted_stays_and_is_an_error(launch):
     launch.silent = ("node-1",)
     with pytest.raises(AwsError):
         launch.finish([], keep=True)
-    assert (launch.done, launch.evidence.notes[0].id) == (["lifted"], "deadline-not-lifted")
+    assert (launch.done, launch.evidence.findings[0].id) == (["lifted"], "deadline-not-lifted")
 
 
 def test_an_interrupt_removes_the_cluster_until_it_has_been_said_to_stay(launch):

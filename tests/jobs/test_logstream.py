@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from efalaunch.jobs.logstream import MAX_LOG_BYTES, BrokenStreamError, LogStream
+from efalaunch.jobs.logstream import MAX_LOG_BYTES, BrokenStreamError, LogFile, LogStream
 
 WHOLE = b"==m== one\na\nb\n==m== ../stranger\nx\n==m== two\nc\n==m== end\n"
 
 
 def receive(folder, data, piece):
-    stream = LogStream("==m==", ["one", "two"], lambda job: folder / job)
+    stream = LogStream("==m==", {job: LogFile(folder / job) for job in ("one", "two")})
     try:
         for start in range(0, len(data), piece):
             stream(data[start : start + piece])

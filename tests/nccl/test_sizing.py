@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from efalaunch.acceptance.estimate import longest_seconds, modelled_seconds
+from efalaunch.acceptance.plan import Plan
+from efalaunch.acceptance.stages import longest_seconds, modelled_seconds
 from efalaunch.model.hardware import KNOWN_HARDWARE
 from efalaunch.model.options import VerifyOptions
 from efalaunch.nccl.catalog import BENCHMARKS, ceiling
@@ -33,9 +34,11 @@ def test_ceilings_follow_from_line_rate(name, hardware, nodes, expected):
 @pytest.mark.parametrize("hardware", KNOWN_HARDWARE.values(), ids=KNOWN_HARDWARE)
 def test_the_model_keeps_quick_under_two_minutes_and_standard_under_ten(hardware, nodes):
     options = VerifyOptions()
-    quick, standard = (modelled_seconds(v, hardware, nodes, options) for v in ("quick", "standard"))
+    quick, standard = (
+        modelled_seconds(Plan(v, options), hardware, nodes) for v in ("quick", "standard")
+    )
     assert quick < 120
-    assert quick < standard < 600 < longest_seconds("standard", options)
+    assert quick < standard < 600 < longest_seconds(Plan("standard", options))
 
 
 @given(

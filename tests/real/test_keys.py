@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from efalaunch.jobs.runner import Runner
+from efalaunch.jobs.workspace import Workspace
 from efalaunch.model.remote import Outcome
 from efalaunch.model.toolchain import Toolchain
 from efalaunch.util.parallel import fan_out
@@ -42,15 +42,17 @@ class SharedHome:
         }
 
     def stage(self, nodes=("a",)):
-        runner = Runner(self, {})
-        assert set(fan_out(lambda n: runner.stage(n, Toolchain(), {}), nodes).values()) == {""}
-        (line,) = (x for x in self.keys.read_bytes().split(b"\n") if runner.run_id.encode() in x)
+        workspace = Workspace(self, {}, with_key=True)
+        members = fan_out(lambda n: workspace.prepare(n, Toolchain(), {}), nodes)
+        assert not any(isinstance(member, str) for member in members.values())
+        (line,) = (x for x in self.keys.read_bytes().split(b"\n") if workspace.run_id.encode() in x)
         assert line.startswith(b"restrict ssh-ed25519 ")
-        return runner
+        return workspace
 
-    def clear(self, runner):
-        assert set(fan_out(runner.clear, list(runner.touched)).values()) == {""}
-        assert not list(self.folder.glob(f"*/tmp/*{runner.run_id}"))
+    def clear(self, workspace):
+        nodes = [path.parts[-3] for path in self.folder.glob(f"*/tmp/*{workspace.run_id}")] or ["a"]
+        assert set(fan_out(workspace.clear, nodes).values()) == {""}
+        assert not list(self.folder.glob(f"*/tmp/*{workspace.run_id}"))
 
 
 def link(keys, text):
@@ -87,10 +89,10 @@ def test_a_home_is_left_byte_for_byte(tmp_path, kind, shell, nodes):
 def test_a_key_that_is_added_during_the_run_stays(tmp_path, kind):
     home = SharedHome(tmp_path)
     HOMES[kind](home.keys)
-    runner = home.stage()
+    workspace = home.stage()
     with home.keys.open("ab") as file:
         file.write(b"ssh-rsa BBBB new\n")
-    home.clear(runner)
+    home.clear(workspace)
     assert (
         home.keys.read_bytes() == (THEIRS + b"\n") * (kind != "no folder") + b"ssh-rsa BBBB new\n"
     )
@@ -118,12 +120,12 @@ def test_clearing_after_an_interrupt_is_not_undone_by_a_slower_thread(tmp_path):
             return super().run(node, script, timeout=timeout)
 
     home = Slow(tmp_path)
-    before, runner = home.state(), Runner(home, {})
-    staging = threading.Thread(target=runner.stage, args=("a", Toolchain(), {}))
+    before, workspace = home.state(), Workspace(home, {}, with_key=True)
+    staging = threading.Thread(target=workspace.prepare, args=("a", Toolchain(), {}))
     staging.start()
     assert sent.wait(60)
     threading.Timer(0.2, arrive.set).start()
-    home.clear(runner)
+    home.clear(workspace)
     staging.join()
-    assert not runner.start_in_background("a", '# late\n: > "$HOME/late"', 1).ok
+    assert not workspace.change("a", '# late\n: > "$HOME/late"').ok
     assert home.state() == before

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from efalaunch.api.verifying import verify
+from efalaunch.api.verify import verify
 from efalaunch.errors import UsageError
 from efalaunch.model.options import TargetOptions
 from efalaunch.slurm.partition import SlurmNode, parse_sinfo

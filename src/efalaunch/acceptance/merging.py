@@ -1,12 +1,11 @@
 """Bring findings about single nodes together into findings about the cluster."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from efalaunch.model.findings import Finding
-from efalaunch.util.text import name_list, natural_key
+from efalaunch.util.text import natural_key
 
 MAX_EVIDENCE = 12
 
@@ -47,29 +46,6 @@ def blamed_by(findings: Iterable[Finding]) -> set[str]:
     return {node for f in findings if f.blames and f.severity == "error" for node in f.nodes}
 
 
-def retire(findings: Iterable[Finding], replaced: Collection[str]) -> list[Finding]:
-    """What was wrong with a replaced node stays on record, but no longer counts."""
-    kept = []
-    for finding in findings:
-        gone = tuple(node for node in finding.nodes if node in replaced)
-        present = tuple(node for node in finding.nodes if node not in replaced)
-        if present or not gone:
-            kept.append(replace(finding, nodes=present))
-        if gone and (finding.blames or finding.id == "unreachable"):
-            kept.append(
-                replace(
-                    finding,
-                    severity="info",
-                    nodes=gone,
-                    remedy="",
-                    action=None,
-                    blames=True,
-                    unproven=False,
-                )
-            )
-    return kept
-
-
 def merge(findings: Iterable[Finding]) -> list[Finding]:
     """Findings that say the same of different nodes become one.
 
@@ -78,31 +54,20 @@ def merge(findings: Iterable[Finding]) -> list[Finding]:
     groups: dict[tuple[object, ...], list[Finding]] = defaultdict(list)
     first_seen: dict[tuple[object, ...], tuple[object, ...]] = {}
     for f in findings:
-        kind = (f.id, f.severity, f.blames, f.unproven)
-        key: tuple[object, ...] = (*kind, f.action, _unnamed(f))
+        kind = (f.id, f.severity, f.blames, f.unproven, f.waived)
+        key: tuple[object, ...] = (*kind, f.action, f.summary, f.remedy)
         if f.id in _SEEN_TWICE and f.nodes:
             key = first_seen.setdefault((*kind, f.nodes), key)
         groups[key].append(f)
     return [_merged(group) for group in groups.values()]
 
 
-def _unnamed(finding: Finding) -> str:
-    if len(finding.nodes) != 1 or finding.nodes[0] not in finding.summary:
-        return finding.summary
-    return re.sub(rf"(?<![\w-]){re.escape(finding.nodes[0])}(?![\w-])", "\0", finding.summary)
-
-
 def _merged(group: list[Finding]) -> Finding:
     first = group[0]
     nodes = sorted({node for finding in group for node in finding.nodes}, key=natural_key)
-    others = [node for node in nodes if node not in first.nodes]
-    summary = first.summary
-    if others and _unnamed(first) != summary:
-        summary += f" The same on {name_list(others, 3)}."
     evidence = dict.fromkeys(line for finding in group for line in finding.evidence if line)
     return replace(
         first,
-        summary=summary,
         nodes=tuple(nodes),
         evidence=tuple(evidence)[:MAX_EVIDENCE],
         count=sum(finding.count for finding in group),

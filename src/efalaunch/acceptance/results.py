@@ -1,19 +1,20 @@
 """Each job's measurement, together with what its nodes' logs show."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from efalaunch.acceptance.raw import RawFiles
+from efalaunch.acceptance import provenance
+from efalaunch.acceptance.store.evidence import Evidence
+from efalaunch.acceptance.store.raw import JobOutput, NodeLog, RawFiles
 from efalaunch.diagnosis.hosts import HostEvidence, combined
 from efalaunch.diagnosis.signatures import STAGES, causes
 from efalaunch.jobs.job import JobRecord
 from efalaunch.model.findings import Finding, Transport
 from efalaunch.model.hardware import Hardware
 from efalaunch.model.record import Scope
-from efalaunch.nccl import training
 from efalaunch.nccl.catalog import BENCHMARKS
 from efalaunch.nccl.measure import Measurement, measure, measure_ending
 from efalaunch.nccl.proof import faults_in, gap_in
-from efalaunch.nccl.thresholds import Thresholds
 
 # What `diagnose` infers from a job's output or one node's log, and a run knows for certain.
 _JUDGED_HERE = {"wrong-results", "socket-single-node", "no-nccl-lines"}
@@ -34,6 +35,8 @@ class JobResult:
     symptoms: list[Finding] = field(default_factory=list)
     #: Nodes whose logs prove that this job used EFA.
     proven: frozenset[str] = frozenset()
+    #: It failed before any rank had started.
+    never_started: bool = False
 
     @property
     def scope(self) -> Scope:
@@ -44,6 +47,11 @@ class JobResult:
     def split(self) -> bool:
         """Whether all its bytes cross the network."""
         return self.job.name in BENCHMARKS and BENCHMARKS[self.job.name].split
+
+    @property
+    def finished(self) -> bool:
+        """Whether it ran to its end, at whatever speed."""
+        return self.measured.status in ("ok", "slow")
 
     @property
     def broke(self) -> bool:
@@ -58,69 +66,113 @@ class JobResult:
         return "unknown" if found == "efa" and on_efa < len(self.job.nodes) else found
 
 
-def measure_job(
-    job: JobRecord, raw: RawFiles, hardware: Hardware | None, thresholds: Thresholds
-) -> Measurement:
-    """What a job's own output says."""
-    output = raw.output(job.id)
-    if job.name not in BENCHMARKS:
-        return measure_ending(job, output.last_lines) or Measurement("ok")
-    benchmark = BENCHMARKS[job.name]
-    return measure(job, benchmark, output.tables, output.last_lines, hardware, thresholds)
-
-
 def read_job(
-    job: JobRecord, raw: RawFiles, hardware: Hardware | None, thresholds: Thresholds
+    job: JobRecord,
+    evidence: Evidence,
+    raw: RawFiles,
+    hardware: Mapping[str, Hardware | None],
+    hostnames: Mapping[str, str],
+    like: Sequence[HostEvidence] = (),
 ) -> JobResult:
-    """Read a job's output and its nodes' logs."""
-    result = JobResult(job, measure_job(job, raw, hardware, thresholds))
-    finished = result.measured.status in ("ok", "slow")
-    if not finished:
+    """Read a job's output and its nodes' logs. For a job that keeps no log, `like` stands in."""
+    output = raw.output(job.id)
+    names = [hostnames.get(node, "") for node in job.nodes]
+    if reason := provenance.output_is_foreign(evidence.run_id, job, output, names):
+        finding = provenance.misplaced(job.nodes, f"the output of {job.id}", reason)
+        return JobResult(job, Measurement("unproven", finding))
+
+    logs, foreign = {}, []
+    for node, hostname in zip(job.nodes, names, strict=True):
+        if log := raw.log(node, job.id, hardware[node]):
+            if why := provenance.log_is_foreign(evidence.run_id, job, node, hostname, log, output):
+                foreign.append(provenance.misplaced([node], f"{node}'s log of {job.id}", why))
+            else:
+                logs[node] = log
+    hosts = {node: log.evidence for node, log in logs.items()}
+    measured = _measure(job, output, hardware[job.nodes[0]], evidence, [*hosts.values()] or like)
+    result = JobResult(job, measured, hosts, symptoms=foreign)
+    if not result.finished:
         result.symptoms.extend(
             replace(finding, nodes=job.nodes, blames=False)
-            for finding in raw.output(job.id).findings
+            for finding in output.findings
             if finding.severity == "error" and finding.id not in _JUDGED_HERE
         )
-    proven = set()
-    for node in job.nodes:
-        log = raw.log(node, job.id, hardware)
-        own: list[Finding] = []
-        if log:
-            result.logs[node] = log.evidence
-            said = [replace(f, nodes=(node,)) for f in log.findings if f.id not in _JUDGED_HERE]
-            shown = faults_in(node, log.evidence, hardware, split=result.split)
-            if log.evidence.transport not in ("efa", "unknown"):
-                said = [_as_fault(f) if f.id in _WHY_OFF_EFA else f for f in said]
-            own = [finding for finding in said if finding.blames]
-            own += [fault for fault in shown if fault.id not in {f.id for f in own}]
-            result.faults.extend(own)
-            seen = {finding.id for finding in own}
-            result.symptoms.extend(f for f in said if f.id not in seen and f.severity != "info")
-        if job.name == training.NAME:
-            result.symptoms.extend(_training(job, node, raw, result.logs.get(node), finished))
-        if own or not (finished and job.logged and len(job.nodes) > 1):
-            continue
-        if gap := gap_in(log.evidence if log else None, job.ranks_per_node, hardware):
-            summary = f"EFA is not proven on {node}: {gap}."
-            remedy = "Run verify again, with nothing in --env or nccl.conf that quietens NCCL."
-            result.symptoms.append(
-                Finding(
-                    id="efa-unproven",
-                    severity="warning",
-                    summary=summary,
-                    remedy=remedy,
-                    nodes=(node,),
-                    evidence=(job.id,),
-                    action="retest",
-                    unproven=True,
-                )
+    proven = [node for node in job.nodes if _add_log(result, node, logs.get(node), hardware[node])]
+    return replace(
+        result,
+        symptoms=sorted(result.symptoms, key=_causes_first),
+        proven=frozenset(proven),
+        never_started=result.broke and not (logs or foreign or output.from_ranks),
+    )
+
+
+def _measure(
+    job: JobRecord,
+    output: JobOutput,
+    hardware: Hardware | None,
+    evidence: Evidence,
+    logs: Sequence[HostEvidence],
+) -> Measurement:
+    if job.name not in BENCHMARKS:
+        return measure_ending(job, output.last_lines) or Measurement("ok")
+    benchmark, thresholds = BENCHMARKS[job.name], evidence.thresholds
+    return measure(job, benchmark, output.tables, output.last_lines, hardware, thresholds, logs)
+
+
+def _add_log(result: JobResult, node: str, log: NodeLog | None, hardware: Hardware | None) -> bool:
+    """Add what one node's log shows to the result, and say whether it proves EFA."""
+    job = result.job
+    own: list[Finding] = []
+    if log:
+        said = [replace(f, nodes=(node,)) for f in log.findings if f.id not in _JUDGED_HERE]
+        if log.evidence.transport not in ("efa", "unknown"):
+            said = [_as_fault(f) if f.id in _WHY_OFF_EFA else f for f in said]
+        own = [finding for finding in said if finding.blames]
+        shown = faults_in(node, log.evidence, hardware, split=result.split)
+        own += [fault for fault in shown if fault.id not in {f.id for f in own}]
+        result.faults.extend(own)
+        seen = {finding.id for finding in own}
+        result.symptoms.extend(f for f in said if f.id not in seen and f.severity != "info")
+    if not (result.finished and job.logged and len(job.nodes) > 1):
+        return False
+    gap = gap_in(log.evidence if log else None, job.ranks_per_node, hardware)
+    # A fault that can be waived must not hide the lack of proof, which cannot.
+    if gap and (log is None or log.evidence.transport in ("efa", "unknown")):
+        result.symptoms.append(
+            Finding(
+                id="efa-unproven",
+                severity="warning",
+                summary=f"EFA is not proven: {gap}.",
+                remedy="Test again, with nothing in --env or nccl.conf that quietens NCCL.",
+                nodes=(node,),
+                evidence=(job.id,),
+                action="retest",
+                unproven=True,
             )
-        else:
-            proven.add(node)
-    return replace(result, symptoms=sorted(result.symptoms, key=_stage), proven=frozenset(proven))
+        )
+    return not gap
 
 
-def _stage(finding: Finding) -> int:
+def as_tooling_failure(result: JobResult, output: JobOutput) -> JobResult:
+    """The result of a job that never started, where no job like it did either."""
+    job = result.job
+    ending = "hung" if job.ending == "deadline" else f"exited with {job.exit_code}"
+    said = f": {output.first_lines[0].rstrip('.')}." if output.first_lines else ", in silence."
+    finding = Finding(
+        id="tooling-failed",
+        severity="warning",
+        summary=f"No test could be started, which says nothing of the hardware. The launcher "
+        f"{ending}{said}",
+        remedy="Mend what it reports, and test again. Its whole output is under tests/.",
+        nodes=job.nodes,
+        evidence=output.first_lines,
+        action="retest",
+        unproven=True,
+    )
+    return JobResult(job, Measurement("unproven", finding), never_started=True)
+
+
+def _causes_first(finding: Finding) -> int:
     """A cause in one node's log goes before its consequences in another's."""
     cause = causes().get(finding.id)
     return STAGES.index(cause.stage) if cause else 0
@@ -128,15 +180,3 @@ def _stage(finding: Finding) -> int:
 
 def _as_fault(finding: Finding) -> Finding:
     return replace(finding, severity="error", blames=True, summary=causes()[finding.id].summary)
-
-
-def _training(
-    job: JobRecord, node: str, raw: RawFiles, log: HostEvidence | None, finished: bool
-) -> list[Finding]:
-    reported = raw.training_result(node, job.id)
-    if not (reported or finished):
-        return []
-    facts = raw.facts(node)
-    return training.judge_result(
-        node, reported, log or HostEvidence(), facts.toolchain, dict(facts.versions), len(job.nodes)
-    )

@@ -23,7 +23,7 @@ def judge_vitals(node: str, outcome: Outcome) -> Finding | None:
     if outcome.trouble or outcome.stdout == "sound\n":
         return None
     if outcome.stdout == "full\n":
-        summary = f"/tmp on {node} took no more data during the tests."
+        summary = "/tmp took no more data during the tests."
         remedy = "Free some space, or enlarge the root volume."
         said = tuple(line[:300] for line in outcome.stderr.splitlines()[:1])
         return Finding(
@@ -37,7 +37,7 @@ def judge_vitals(node: str, outcome: Outcome) -> Finding | None:
             blames=True,
         )
     if outcome.stdout == "gone\n":
-        summary = f"The tests' folder vanished from {node}, as it does in a reboot."
+        summary = "The tests' folder vanished, as it does in a reboot."
         remedy = "Check its uptime and what cleans /tmp, and verify again."
         return Finding(
             id="staging-failed",
@@ -53,7 +53,7 @@ def judge_vitals(node: str, outcome: Outcome) -> Finding | None:
 
 def garbled(node: str, reason: str) -> Finding:
     """For a node that answers, but not with anything that can be used."""
-    summary = f"{node} answers with garbage, or without end, and was left out of further tests."
+    summary = "The node answers with garbage, or without end, and was left out of further tests."
     remedy = "Log in to see what it prints, or replace it."
     return Finding(
         id="garbled-output",
@@ -64,4 +64,31 @@ def garbled(node: str, reason: str) -> Finding:
         evidence=(reason,),
         action="retest",
         unproven=True,
+    )
+
+
+def not_prepared(node: str, reason: str) -> Finding:
+    """For a node on which the run's folder could not be made."""
+    return Finding(
+        id="staging-failed",
+        severity="warning",
+        summary=f"The node could not be prepared for tests: {reason.rstrip('.')}.",
+        remedy="Check that /tmp and ~/.ssh have room.",
+        nodes=(node,),
+        action="retest",
+        unproven=True,
+    )
+
+
+def stuck(node: str, reason: str) -> Finding:
+    """For a node on which a job's processes outlive SIGKILL."""
+    return Finding(
+        id="ranks-stuck",
+        severity="error",
+        summary="The processes of a failed test could not be ended.",
+        remedy="Reboot it.",
+        nodes=(node,),
+        evidence=(reason,),
+        action="reboot",
+        blames=True,
     )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from efalaunch.acceptance.evidence import Evidence
+from efalaunch.acceptance.store.evidence import Evidence
 from efalaunch.api.keeping import Ask, Decision, Question, decide, hold_deadline
 from efalaunch.aws.session import Aws
 from efalaunch.cluster.lifecycle.deadline import bring_forward, set_deadline
@@ -183,7 +183,7 @@ class ClusterGuard:
         if deadline:
             self._deadline_note = f"It is held until {_utc(deadline)}; `{lift}` keeps it."
             self._progress.note(f"Cluster {cluster.name} is still running. {self._deadline_note}")
-            self._evidence.remarks.append(
+            self._evidence.advisories.append(
                 Finding(
                     id="cluster-held",
                     severity="info",
@@ -208,10 +208,10 @@ class ClusterGuard:
                 summary=error.message,
                 remedy=error.remedy,
             )
-            self._evidence.notes += [failure, *error.findings]
+            self._evidence.findings += [failure, *error.findings]
             raise error
         # The node that failed the run may well be one that does not answer.
-        self._evidence.remarks.append(
+        self._evidence.advisories.append(
             Finding(
                 id="deadline-unconfirmed",
                 severity="warning",

@@ -29,6 +29,8 @@ class Subject:
     latest: Answers
     #: It finished a test that sends every GPU's traffic over the network.
     crossed: bool = False
+    #: The checks whose question the tests have answered for this node.
+    answered: tuple["Check", ...] = ()
     peers: "Peers" = field(default_factory=lambda: Peers())
 
     @property
@@ -126,6 +128,21 @@ def gap(id: str, summary: str, remedy: str, evidence: Iterable[str] = ()) -> Fin
     )
 
 
+def contradicted(finding: Finding) -> Finding:
+    """The warning that takes the place of a prediction. Its evidence starts with the raw line."""
+    return replace(
+        finding,
+        id="check-contradicted",
+        severity="warning",
+        summary=f"The tests ran over EFA at full speed, which outranks a check: {finding.summary}",
+        remedy="The nodes work. The check may have misread them, so please report its evidence.",
+        evidence=finding.evidence or (finding.summary,),
+        action=None,
+        blames=False,
+        unproven=False,
+    )
+
+
 def _few(evidence: Iterable[str]) -> tuple[str, ...]:
     lines = list(evidence)
     if len(lines) > MAX_EVIDENCE:
@@ -151,7 +168,7 @@ def run_checks(checks: Sequence[Check], subjects: Mapping[str, Subject]) -> list
 
 def _check_one(checks: Sequence[Check], node: Subject) -> list[Finding]:
     found: list[Finding] = []
-    unknown: dict[tuple[str, bool], list[str]] = defaultdict(list)
+    unknown: dict[tuple[str, bool, bool], list[str]] = defaultdict(list)
     for check in checks:
         if check.needs_gpu and node.hardware and not node.hardware.gpus:
             continue
@@ -159,15 +176,16 @@ def _check_one(checks: Sequence[Check], node: Subject) -> list[Finding]:
             for finding in check.judge(node):
                 found.append(finding)
         except UnknownError as reason:
-            unknown[str(reason), check.decisive].append(check.subject)
-    for (why, decisive), subjects in unknown.items():
-        found.append(
-            (gap if decisive else warning)(
-                "check-unknown",
-                f"Could not check {name_list(subjects, most=len(checks))}: {why}.",
-                "Put that right on the node and verify again. Its raw answer is in the run folder.",
-            )
+            answered = any(check is each for each in node.answered)
+            unknown[str(reason), check.decisive, answered].append(check.subject)
+    for (why, decisive, answered), subjects in unknown.items():
+        finding = (gap if decisive else warning)(
+            "check-unknown",
+            f"Could not check {name_list(subjects, most=len(checks))}: {why}.",
+            "Put that right on the node and verify again. Its raw answer is in the run folder.",
+            [why],
         )
+        found.append(contradicted(finding) if answered else finding)
     if not node.latest.complete and not any(finding.unproven for finding in found):
         found.append(gap("check-unknown", "The node's answer was cut off.", "Verify again."))
     return found

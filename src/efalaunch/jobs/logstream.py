@@ -1,9 +1,12 @@
-"""Unpack a node's compressed logs onto the disk as they arrive."""
+"""Unpack a node's compressed logs onto the disk as they arrive, less any secrets."""
 
 import threading
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
+
+from efalaunch.util.secrets import redact_bytes
 
 MAX_LOG_BYTES = 256 << 20
 
@@ -16,12 +19,20 @@ class BrokenStreamError(Exception):
     """The node sent something other than its logs."""
 
 
+class LogFile(NamedTuple):
+    """Where a job's log goes, and the text to write above it."""
+
+    path: Path
+    heading: str = ""
+
+
 class LogStream:
     """A sink for `gather_script`. A log takes its name only once the whole stream has arrived."""
 
-    def __init__(self, marker: str, job_ids: Collection[str], path_of: Callable[[str], Path]):
+    def __init__(self, marker: str, logs: Mapping[str, LogFile]):
         self._marker = f"{marker} ".encode()
-        self._paths = {job_id.encode(): path_of(job_id) for job_id in job_ids}
+        self._paths = {job_id.encode(): log.path for job_id, log in logs.items()}
+        self._headings = {log.path: log.heading.encode() for log in logs.values()}
         self._inflate = zlib.decompressobj(wbits=31)
         self._pending = b""
         self._path: Path | None = None
@@ -67,7 +78,7 @@ class LogStream:
             self._path.parent.mkdir(parents=True, exist_ok=True)
         with _partial(self._path).open("wb" if new else "ab") as file:
             self._written.add(self._path)
-            file.write(text)
+            file.write((self._headings[self._path] if new else b"") + redact_bytes(text))
 
     def finish(self) -> bool:
         """Keep the logs if they all came, and otherwise none. Says which."""

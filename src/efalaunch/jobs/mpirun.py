@@ -1,33 +1,29 @@
-"""The Open MPI command line for a job, and the files that it names."""
+"""Start ranks with Open MPI, over SSH between the nodes."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection
 
-from efalaunch.jobs.job import Job
+from efalaunch.jobs.detached import DetachedJob
+from efalaunch.jobs.handle import Handle
+from efalaunch.jobs.job import Command, Job, Member
+from efalaunch.jobs.launcher import Launcher
 from efalaunch.model.toolchain import Toolchain
 
 
-@dataclass(frozen=True)
-class Command:
-    """A command, and the files to write in the job's folder first."""
+class MpirunLauncher(Launcher):
+    """Runs mpirun on a job's first node, under a key that exists for this run only."""
 
-    argv: tuple[str, ...]
-    files: dict[str, str]
+    needs_key = True
 
+    def lacks(self, tools: Toolchain) -> list[str]:
+        return [*super().lacks(tools), *([] if tools.mpirun else ["mpirun"])]
 
-@dataclass(frozen=True)
-class Member:
-    """A node that is ready for jobs."""
-
-    tools: Toolchain
-    #: This run's folder on the node.
-    workdir: str
-    ssh_port: int = 22
+    def ranks(self, job: Job) -> Handle:
+        workspace = self.workspace
+        command = mpirun_command(job, workspace.marker(job.id), workspace.environment)
+        return DetachedJob(workspace, job.id, job.nodes, command, job.timeout)
 
 
-def mpirun_command(
-    job: Job, members: Mapping[str, Member], marker: str, forwarded: Collection[str]
-) -> Command:
+def mpirun_command(job: Job, marker: str, forwarded: Collection[str]) -> Command:
     """One app context for each run of nodes that are alike, which is usually one in all.
 
     `forwarded` names variables that mpirun takes from its own environment, which keeps their
@@ -35,19 +31,19 @@ def mpirun_command(
     addresses in one subnet; a name that a node lacks is fatal to the TCP transport, so that
     setting goes with each context.
     """
-    lead = members[job.nodes[0]]
+    lead = job.members[job.nodes[0]]
     folder = f"{lead.workdir}/jobs/{job.id}"
-    interfaces = sorted({str(members[node].tools.interface) for node in job.nodes})
+    interfaces = sorted({str(job.members[node].tools.interface) for node in job.nodes})
     argv = [str(lead.tools.mpirun), "--bind-to", "none", "-N", str(job.ranks_per_node)]
     if lead.tools.user == "root":
         argv.append("--allow-run-as-root")
     for name, value in _settings(lead, folder, interfaces, len(job.nodes)).items():
         argv += ["--mca", name, value]
 
-    files = {"ssh_config": _ssh_config(job, members)}
-    contexts = _contexts(job, members, marker, forwarded)
+    files = {"ssh_config": _ssh_config(job)}
+    contexts = _contexts(job, marker, forwarded)
     for index, (nodes, context) in enumerate(contexts):
-        addresses = [members[node].tools.address for node in nodes]
+        addresses = [job.members[node].tools.address for node in nodes]
         argv += [":"] if index else []
         if len(contexts) == 1:
             files["hosts"] = "".join(f"{each} slots={job.ranks_per_node}\n" for each in addresses)
@@ -57,7 +53,7 @@ def mpirun_command(
             argv += ["-H", ",".join(f"{each}:{job.ranks_per_node}" for each in addresses)]
         argv += ["-np", str(len(nodes) * job.ranks_per_node)]
         if len(interfaces) > 1:
-            argv += ["-x", f"OMPI_MCA_btl_tcp_if_include={members[nodes[0]].tools.interface}"]
+            argv += ["-x", f"OMPI_MCA_btl_tcp_if_include={job.members[nodes[0]].tools.interface}"]
         argv += context
     return Command(tuple(argv), files)
 
@@ -84,15 +80,15 @@ def _settings(lead: Member, folder: str, interfaces: list[str], nodes: int) -> d
 
 
 def _contexts(
-    job: Job, members: Mapping[str, Member], marker: str, forwarded: Collection[str]
+    job: Job, marker: str, forwarded: Collection[str]
 ) -> list[tuple[list[str], tuple[str, ...]]]:
-    lead = members[job.nodes[0]]
+    lead = job.members[job.nodes[0]]
     groups: dict[tuple[str | None, tuple[str, ...]], list[str]] = {}
     for node, launch in job.launches.items():
-        tools = members[node].tools
+        tools = job.members[node].tools
         environment = {
             **{key: value for key, value in launch.environment.items() if key not in forwarded},
-            "NCCL_DEBUG_FILE": f"{members[node].workdir}/logs/{job.id}.%h.%p",
+            "NCCL_DEBUG_FILE": f"{job.members[node].workdir}/logs/{job.id}.%h.%p",
             "EFALAUNCH_JOB": marker,
         }
         words = [word for key, value in environment.items() for word in ("-x", f"{key}={value}")]
@@ -109,16 +105,16 @@ def _contexts(
     return [(nodes, words) for (_, words), nodes in groups.items()]
 
 
-def _ssh_config(job: Job, members: Mapping[str, Member]) -> str:
+def _ssh_config(job: Job) -> str:
     """Host keys go unchecked on this one hop: each node's proof comes over our own connection."""
     lines = []
     for node in job.nodes:
-        member = members[node]
+        member = job.members[node]
         lines += [f"Host {member.tools.address}", f"  Port {member.ssh_port}"]
         lines += [f'  User "{member.tools.user}"'] if member.tools.user else []
     lines += [
         "Host *",
-        f"  IdentityFile {members[job.nodes[0]].workdir}/key",
+        f"  IdentityFile {job.members[job.nodes[0]].workdir}/key",
         # For sites whose sshd does not read ~/.ssh/authorized_keys.
         *(f"  IdentityFile ~/.ssh/id_{kind}" for kind in ("ed25519", "ecdsa", "rsa")),
         "  BatchMode yes",

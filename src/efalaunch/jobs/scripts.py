@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Mapping
 
-from efalaunch.jobs.mpirun import Command
+from efalaunch.jobs.job import Command
 from efalaunch.model.remote import NODE_ROOT
 
 MAX_JOB_OUTPUT_BYTES = 4 << 20
@@ -111,49 +111,65 @@ def stage_script(run: str, files: Mapping[str, str], public_key: str | None) -> 
     return script + 'echo "ready ${SSH_CONNECTION##* }"\n'
 
 
-def job_script(run: str, job_id: str, command: Command, timeout: float, patience: float) -> str:
-    """Start the job detached unless it has been started, wait for it, and print what it left.
-
-    The first line is its exit code and its seconds. After a dropped connection the same script
-    picks the job up again.
-    """
-    seconds = round(timeout)
+def start_script(run: str, job_id: str, command: Command, timeout: float) -> str:
+    """Start the job detached, unless it has been started. `$started` says whether this did."""
     launch = (
         'ulimit -n "$(ulimit -H -n)" 2>/dev/null\n'
-        ". ../../environment\n"
-        "cd /\n"
-        f"exec {shlex.join(command.argv)}\n"
+        + ("" if command.is_script else ". ../../environment\ncd /\n")
+        + f"exec {shlex.join(command.argv)}\n"
     )
+    errors = "errors" if command.is_script else "&1"
     supervise = (
         f"began=$(date +%s)\n{_TRIM_OUTPUT}"
-        f"timeout -k {KILL_GRACE_SECONDS} {seconds} sh launch.sh >> output 2>&1\n"
+        f"timeout -k {KILL_GRACE_SECONDS} {round(timeout)} sh launch.sh >> output 2>{errors}\n"
         'echo "$? $(($(date +%s) - began))" > ended.new && mv ended.new ended\n'
         "kill $!\n"
     )
     files = {**command.files, "launch.sh": launch, "supervise.sh": supervise}
     return (
         _head(f"run {job_id}", run)
-        + f'cd "$work/jobs" || exit 1\njob={shlex.quote(job_id)}\n'
+        + f'cd "$work/jobs" || exit 1\njob={shlex.quote(job_id)} started=\n'
         + 'if ! mkdir "$job" 2>/dev/null; then\ncd "$job" || exit 1\n'
-        + f"n=0; until [ -e ended ] || [ $n -ge {round(patience)} ]; do n=$((n+1)); sleep 1; done\n"
         + 'else\ncd "$job" || exit 1\n'
         + "".join(_write(name, text) for name, text in files.items())
         + "detach=nohup; command -v setsid > /dev/null && detach=setsid\n"
         + 'EFALAUNCH_JOB="$run/$job/" $detach sh supervise.sh < /dev/null > /dev/null 2>&1 &\n'
-        + "wait $!\nfi\n"
+        + "started=$!\nfi\n"
+    )
+
+
+def wait_script(run: str, job_id: str, command: Command, timeout: float, patience: float) -> str:
+    """Start the job if need be, wait for it, and print what it left.
+
+    The first line is its exit code and its seconds. After a dropped connection the same script
+    picks the job up again.
+    """
+    return (
+        start_script(run, job_id, command, timeout)
+        + '[ -z "$started" ] || wait $started\n'
+        + f'n=0; until [ -n "$started" ] || [ -e ended ] || [ $n -ge {round(patience)} ]; do\n'
+        + "  n=$((n+1)); sleep 1\ndone\n"
+        + "[ ! -s errors ] || tail -c 20000 errors >&2\n"
         + f"cat ended && head -c {MAX_JOB_OUTPUT_BYTES} output\n"
     )
 
 
-def marked_script(run: str, script: str) -> str:
-    """The script, with a mark on what it starts that `clear_script` knows and a sweep does not."""
+def follow_script(run: str, job_id: str, offset: int) -> str:
+    """Print a job's output from this byte on."""
+    output = f'"$work/jobs"/{shlex.quote(job_id)}/output'
+    return _head(f"follow {job_id}", run) + f"tail -c +{offset + 1} {output} 2>/dev/null\n"
+
+
+def marked_script(marker: str, script: str) -> str:
+    """The script, with a mark on all that it starts."""
     title, _, body = script.partition("\n")
-    return f"{title}\nexport EFALAUNCH_JOB={shlex.quote(run)}\n{body}"
+    return f"{title}\nexport EFALAUNCH_JOB={shlex.quote(marker)}\n{body}"
 
 
-def sweep_script(run: str) -> str:
-    """End whatever is left of this run's jobs. Fails if something outlives SIGKILL."""
-    return _head("end leftover ranks", run) + _END_MARKED + 'end_marked "$run/"\n'
+def kill_script(run: str, job_id: str) -> str:
+    """End whatever is left of a job. Fails if something outlives SIGKILL."""
+    marker = f'"$run"/{shlex.quote(job_id)}/'
+    return _head(f"end what is left of {job_id}", run) + _END_MARKED + f"end_marked {marker}\n"
 
 
 def clear_script(run: str) -> str:
@@ -161,7 +177,8 @@ def clear_script(run: str) -> str:
     return (
         _head("remove what the tests left", run)
         + _END_MARKED
-        + 'status=0\nend_marked "$run" || status=1\n'
+        # With its folder gone, no job can start behind the back of `end_marked`.
+        + 'rm -rf "$work/jobs"\nstatus=0\nend_marked "$run" || status=1\n'
         + _KEYS
         + _WITHDRAW
         + 'rm -rf "$work" || status=1\nexit $status\n'

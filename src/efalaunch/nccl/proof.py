@@ -27,17 +27,15 @@ def faults_in(
         used = name_list(sorted(log.providers - {"efa"}) or sorted(log.networks)) or log.transport
         remedy = "Check the aws-ofi-nccl plugin and `fi_info -p efa` on it."
         id = "socket-fallback" if "Socket" in log.networks else "not-efa"
-        return [fault(id, f"NCCL on {node} used {used}, not EFA.", remedy)]
+        return [fault(id, f"NCCL used {used}, not EFA.", remedy)]
     faults = []
     if hardware and log.nic_counts and min(log.nic_counts) < hardware.efa_devices:
-        summary = (
-            f"NCCL on {node} found {min(log.nic_counts)} of {hardware.efa_devices} EFA devices."
-        )
+        summary = f"NCCL found {min(log.nic_counts)} of {hardware.efa_devices} EFA devices."
         faults.append(fault("efa-missing", summary, "Check that it was launched with every EFA."))
     # Outside a split test NCCL may rightly route a few channels through a distant device.
     needed = log.net_channels if split else min(1, log.net_channels)
     if hardware and hardware.gpudirect and log.gdr_channels < needed:
-        summary = f"NCCL on {node} sent network traffic without GPUDirect RDMA."
+        summary = "NCCL sent network traffic without GPUDirect RDMA."
         faults.append(fault("gdr-disabled", summary, "Check its EFA and NVIDIA drivers."))
     return faults
 

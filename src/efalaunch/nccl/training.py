@@ -8,8 +8,7 @@ from posixpath import dirname
 from typing import Any
 
 from efalaunch.diagnosis.hosts import HostEvidence
-from efalaunch.jobs.job import Launch
-from efalaunch.jobs.mpirun import Member
+from efalaunch.jobs.job import Launch, Member
 from efalaunch.model.findings import Finding
 from efalaunch.model.remote import NODE_ROOT
 from efalaunch.model.toolchain import Toolchain
@@ -110,7 +109,7 @@ def judge_result(
             )
         ]
     if result.get("correct") is not True or result.get("world") != nodes:
-        summary = f"{node} did not report the result of PyTorch's all-reduce."
+        summary = "The node did not report the result of PyTorch's all-reduce."
         return [
             Finding(
                 id="pytorch-unproven",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from efalaunch.aws.errors import NO_CAPACITY, error_code
-from efalaunch.aws.instances import Instance, find_instances, terminate
+from efalaunch.aws.instances import Instance, find_instances, set_tag, terminate
 from efalaunch.aws.session import Aws
 from efalaunch.cluster.connect.address import ensure_address
 from efalaunch.cluster.lifecycle import batch
@@ -54,6 +54,19 @@ def replace_nodes(
     _end(aws, cluster, old)
     now = replace(now, nodes=tuple(node for node in now.nodes if node.instance_id not in old))
     return now, dict(zip(names, map(node_name, numbers), strict=True))
+
+
+def remove_nodes(aws: Aws, cluster: Cluster, names: Sequence[str], progress: Progress) -> Cluster:
+    """The cluster without these nodes, which then no longer count as missing."""
+    progress.phase(f"Removing {name_list(names)}")
+    if cluster.route == "public":
+        cluster = ensure_address(aws, cluster, avoid=names)
+    left = tuple(node for node in cluster.nodes if node.name not in names)
+    set_tag(
+        aws, [node.instance_id for node in left if node.instance_id], tags.COUNT, str(len(left))
+    )
+    _end(aws, cluster, [n.instance_id for n in cluster.nodes if n.name in names and n.instance_id])
+    return replace(cluster, nodes=left, count=len(left))
 
 
 def _next_number(aws: Aws, cluster: Cluster, names: Sequence[str]) -> int:

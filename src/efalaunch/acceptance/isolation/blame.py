@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from math import comb
 
-from efalaunch.acceptance.pairs import Meeting
+from efalaunch.acceptance.isolation.pairs import PairResult
 
 #: How often a healthy pair is taken to dip by chance.
 DIP_RATE = 0.01
@@ -16,16 +16,16 @@ Pair = tuple[str, str]
 
 
 class History:
-    """Meetings by node, less the failures with an `excused` node, known to be at fault."""
+    """Pair results by node, less the failures with an `excused` node, known to be at fault."""
 
-    def __init__(self, meetings: Sequence[Meeting], excused: Collection[str] = ()) -> None:
-        self.meetings = [m for m in meetings if m.passed or not any(n in excused for n in m.pair)]
+    def __init__(self, results: Sequence[PairResult], excused: Collection[str] = ()) -> None:
+        self.results = [r for r in results if r.passed or not any(n in excused for n in r.pair)]
         self.passes: dict[str, list[str]] = defaultdict(list)
         self.failures: dict[str, list[str]] = defaultdict(list)
-        for meeting in self.meetings:
-            side = self.passes if meeting.passed else self.failures
-            side[meeting.a].append(meeting.b)
-            side[meeting.b].append(meeting.a)
+        for result in self.results:
+            side = self.passes if result.passed else self.failures
+            side[result.a].append(result.b)
+            side[result.b].append(result.a)
 
     def vouched(self, node: str) -> bool:
         """Whether it has passed with anyone."""
@@ -58,10 +58,10 @@ class Blame:
     dips: tuple[Pair, ...] = ()
 
 
-def assign_blame(meetings: Sequence[Meeting], excused: Collection[str] = ()) -> Blame:
+def assign_blame(results: Sequence[PairResult], excused: Collection[str] = ()) -> Blame:
     """Explain the failures with as few culprits as the evidence supports."""
-    history = History(meetings, excused)
-    failing = list(dict.fromkeys(n for m in history.meetings if not m.passed for n in (m.a, m.b)))
+    history = History(results, excused)
+    failing = list(dict.fromkeys(n for r in history.results if not r.passed for n in (r.a, r.b)))
     bad = [n for n in failing if not history.vouched(n) and len(set(history.witnesses(n))) >= 2]
     unresolved = [
         node
@@ -76,7 +76,7 @@ def assign_blame(meetings: Sequence[Meeting], excused: Collection[str] = ()) -> 
         for partner in dict.fromkeys(partners)
         if node < partner and partners.count(partner) >= 2 and partner not in history.passes[node]
     ]
-    population = len({node for meeting in meetings for node in meeting.pair})
+    population = len({node for result in results for node in result.pair})
     flaky = _take_flaky(open_failures, history, population, {frozenset(path) for path in paths})
     paths = [path for path in paths if not set(path) & set(flaky)]
     for one, other in paths:

@@ -1,19 +1,22 @@
 """`up` and `accept`: launch a cluster, test it, and keep it or not."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from efalaunch.acceptance import conda
-from efalaunch.acceptance.estimate import longest_seconds, modelled_seconds
-from efalaunch.acceptance.evidence import Evidence
-from efalaunch.acceptance.journal import Journal
-from efalaunch.api import running
+from efalaunch.acceptance.campaign import Campaign
+from efalaunch.acceptance.merging import merge
+from efalaunch.acceptance.reports import Reporter
+from efalaunch.acceptance.stages import longest_seconds, modelled_seconds
+from efalaunch.acceptance.store.evidence import Evidence
+from efalaunch.api import runs
 from efalaunch.api.guard import ClusterGuard
 from efalaunch.api.keeping import ASK_SECONDS, Ask, credential_warnings, keep_warnings
-from efalaunch.api.ours import Replacements, install_conda, introduce
 from efalaunch.api.results import Preview, Result
 from efalaunch.api.variables import with_variables
 from efalaunch.aws.session import Aws
+from efalaunch.backends.ec2 import Ec2Backend
 from efalaunch.cluster.connect.access import open_cluster
 from efalaunch.cluster.connect.trust import share_node_key
 from efalaunch.cluster.lifecycle.deadline import confirm_deadline
@@ -21,8 +24,8 @@ from efalaunch.cluster.lifecycle.launch import check_preflight
 from efalaunch.cluster.lifecycle.launch import launch as launch_plan
 from efalaunch.cluster.plan.planning import plan_launch
 from efalaunch.cluster.plan.request import LaunchPlan
-from efalaunch.jobs.runner import Runner
 from efalaunch.model.cluster import Cluster
+from efalaunch.model.findings import Finding
 from efalaunch.model.options import (
     MAX_NODES,
     AccessOptions,
@@ -34,6 +37,8 @@ from efalaunch.model.options import (
     require,
 )
 from efalaunch.model.progress import Progress
+from efalaunch.model.remote import Shell
+from efalaunch.util.parallel import fan_out
 
 #: Sees the launch after preflight and before any spend, and raises to call it off.
 Approval = Callable[[Preview], None]
@@ -46,8 +51,7 @@ class _Order:
     aws: Aws
     plan: LaunchPlan
     access: AccessOptions
-    tests: VerifyOptions
-    evidence: Evidence
+    setup: runs.Setup
     preview: Preview
 
 
@@ -87,15 +91,22 @@ def up(
     """
     progress = progress or Progress()
     order = _order(launch, tests, access, aws, progress, verify, None, KeepOptions())
+    evidence = order.setup.evidence
     if not verify:
         _approve(order, approve, progress)
-        with ClusterGuard(order.aws, order.plan, order.evidence, progress) as guard:
+        with ClusterGuard(order.aws, order.plan, evidence, progress) as guard:
             return _unverified(order, guard, progress)
-    with running.journal_for(order.evidence, order.tests, order.plan.name, progress) as journal:
+    with runs.run_folder(order.setup, order.plan.name, progress) as reporter:
         _approve(order, approve, progress)
-        with ClusterGuard(order.aws, order.plan, order.evidence, journal) as guard:
-            cluster = _launch_and_test(order, journal, guard, 0, keep=None)
-            return Result(running.finish(journal, order.aws.options), journal.folder, cluster)
+        with ClusterGuard(order.aws, order.plan, evidence, reporter.journal) as guard:
+            backend, campaign = _launch_and_test(order, reporter, guard)
+            _hand_over(backend, campaign, evidence)
+            answering = campaign.roster.answering()
+            evidence.advisories += confirm_deadline(
+                order.aws, backend.shell, backend.cluster, answering
+            )
+            record = runs.finish(reporter, backend, order.aws.options)
+            return Result(record, reporter.journal.folder, backend.cluster)
 
 
 def accept(
@@ -121,16 +132,19 @@ def accept(
     progress = progress or Progress()
     keeping = KeepOptions(keep=keep, hold=hold, min_good=min_good)
     order = _order(launch, tests, access, aws, progress, True, replace, keeping)
-    with running.journal_for(order.evidence, order.tests, order.plan.name, progress) as journal:
+    with runs.run_folder(order.setup, order.plan.name, progress) as reporter:
         _approve(order, approve, progress)
-
-        def stays() -> bool:
-            return guard.decide(journal.judge().findings, journal.folder)
-
-        with ClusterGuard(order.aws, order.plan, order.evidence, journal, keeping, ask) as guard:
-            _launch_and_test(order, journal, guard, replace, keep=stays)
+        journal, evidence = reporter.journal, order.setup.evidence
+        with ClusterGuard(order.aws, order.plan, evidence, journal, keeping, ask) as guard:
+            backend, campaign = _launch_and_test(order, reporter, guard)
+            record = reporter.write()
+            counted = [f for f in record.findings if f not in evidence.advisories]
+            if guard.decide(counted, journal.folder):
+                _hand_over(backend, campaign, evidence)
             cluster = guard.carry_out()
-            return Result(running.finish(journal, order.aws.options), journal.folder, cluster)
+            return Result(
+                runs.finish(reporter, backend, order.aws.options), journal.folder, cluster
+            )
 
 
 def _order(
@@ -151,23 +165,32 @@ def _order(
         f"Give 0 to {MAX_NODES}.",
     )
     default: Level = "quick" if replacements is None else "standard"
-    evidence = running.new_evidence(tests, default)
-    ttl = None if replacements is None else longest_seconds(evidence.level, tests, replacements)
-    if ttl and keeping.keep:
-        ttl += ASK_SECONDS
     advice = []
     if launch.conda is not None:
         conda.parse_specs(launch.conda)
-        tests = running.with_python(tests, conda.PYTHON)
-        ttl = ttl and ttl + conda.TIMEOUT * (2 if replacements else 1)
+        tests = dataclasses.replace(tests, python=tests.python or conda.PYTHON)
         advice.append(conda.DEPRECATED)
+    setup = runs.set_up(tests, default)
+    evidence, test_plan = (
+        setup.evidence,
+        dataclasses.replace(
+            setup.plan,
+            conda=launch.conda,
+            replacements=replacements or 0,
+            min_good=keeping.min_good,
+        ),
+    )
+    ttl = None
+    if replacements is not None:
+        ttl = longest_seconds(test_plan) + (ASK_SECONDS if keeping.keep else 0)
     aws = Aws(with_variables(aws_options or AwsOptions()))
     plan = plan_launch(aws, launch, access, progress, default_ttl=ttl)
     keeping.check_count(plan.count)
-    evidence.hardware = plan.hardware
-    seconds = modelled_seconds(
-        evidence.level, plan.hardware, plan.count, tests, pytorch=plan.image.has_pytorch
-    )
+    evidence.hardware, evidence.endpoint = plan.hardware, aws.endpoint
+    runs.check_baseline(setup)
+    test_plan = dataclasses.replace(test_plan, image_has_pytorch=plan.image.has_pytorch)
+    seconds = modelled_seconds(test_plan, plan.hardware, plan.count)
+    advice += evidence.thresholds.doubts(plan.hardware, plan.count) if verify else []
     advice += keep_warnings(keeping, plan)
     advice += credential_warnings(aws, plan, seconds if verify else 0, replacements or 0)
     shown = Preview(
@@ -180,8 +203,10 @@ def _order(
         hourly_usd=plan.hourly_usd,
         test_seconds=round(seconds) if verify else None,
     )
-    evidence.remarks += [finding for finding in shown.preflight if finding.severity == "warning"]
-    return _Order(aws, plan, access, tests, evidence, shown)
+    warnings = [finding for finding in shown.preflight if finding.severity == "warning"]
+    # The verdict has its own look at the floors.
+    evidence.advisories += [finding for finding in warnings if finding.id != "floor-implausible"]
+    return _Order(aws, plan, access, dataclasses.replace(setup, plan=test_plan), shown)
 
 
 def _approve(order: _Order, approve: Approval | None, progress: Progress) -> None:
@@ -195,54 +220,49 @@ def _approve(order: _Order, approve: Approval | None, progress: Progress) -> Non
 
 def _unverified(order: _Order, guard: ClusterGuard, progress: Progress) -> Result:
     cluster = launch_plan(order.aws, order.plan, progress)
-    order.evidence.cluster_state = "running"
+    order.setup.evidence.cluster_state = "running"
     shell = open_cluster(order.aws, cluster, order.access, progress)
     guard.watch(lambda: (cluster, shell))
     progress.phase("Waiting for the nodes to answer")
     problems = share_node_key(shell, cluster)
     problems += confirm_deadline(order.aws, shell, cluster)
     if specs := order.plan.options.conda:
-        problems += install_conda(shell, [node.name for node in cluster.nodes], specs, progress)
+        problems += _install_conda(shell, cluster, conda.parse_specs(specs), progress)
     return Result(None, None, cluster, problems=tuple(problems))
 
 
-def _launch_and_test(
-    order: _Order,
-    journal: Journal,
-    guard: ClusterGuard,
-    replacements: int,
-    keep: Callable[[], bool] | None,
-) -> Cluster | None:
-    """The cluster, made ready for its owner, unless `keep` declines it after the tests.
+def _install_conda(
+    shell: Shell, cluster: Cluster, specs: list[str], progress: Progress
+) -> list[Finding]:
+    progress.phase("Installing the conda environment", len(cluster.nodes))
 
-    With no `keep` it stays as it was launched, deadline and all.
-    """
-    aws, evidence = order.aws, order.evidence
-    cluster = launch_plan(aws, order.plan, journal)
-    evidence.cluster_state = "running"
+    def install(name: str) -> list[Finding]:
+        found = conda.install(shell, name, specs)
+        progress.advance()
+        return found
+
+    by_node = fan_out(install, [node.name for node in cluster.nodes])
+    return merge(finding for found in by_node.values() for finding in found)
+
+
+def _launch_and_test(
+    order: _Order, reporter: Reporter, guard: ClusterGuard
+) -> tuple[Ec2Backend, Campaign]:
+    journal, tests = reporter.journal, order.setup.plan
+    cluster = launch_plan(order.aws, order.plan, journal)
+    journal.evidence.cluster, journal.evidence.cluster_state = cluster.name, "running"
     journal.billing(cluster.hourly_usd, cluster.created_at)
-    cluster = introduce(aws, cluster, journal)
-    runner = Runner(open_cluster(aws, cluster, order.access, journal), order.tests.environment)
-    swaps = Replacements(aws, order.plan, cluster, order.access, runner, journal, replacements)
-    guard.watch(lambda: (swaps.cluster, runner.shell))
-    if specs := order.plan.options.conda:
-        names = [node.name for node in cluster.nodes]
-        evidence.notes += install_conda(runner.shell, names, specs, journal)
-    bench = running.run_tests(
-        runner,
-        journal,
-        order.tests,
-        cluster.nodes,
-        replacer=swaps if replacements else None,
-        doomed=True,
+    backend = Ec2Backend(
+        order.aws, cluster, order.access, journal, plan=order.plan, topology=tests.thorough
     )
-    if keep and not keep():
-        return None
-    running.clear(bench)
-    answering = [
-        name for name, node in evidence.nodes.items() if not (node.unreachable or node.replaced_by)
-    ]
-    evidence.remarks += share_node_key(runner.shell, swaps.cluster, answering)
-    if keep is None:
-        evidence.remarks += confirm_deadline(aws, runner.shell, swaps.cluster, answering)
-    return swaps.cluster
+    guard.watch(lambda: (backend.cluster, backend.shell))
+    campaign = runs.run_tests(tests, backend, reporter, disposable=True)
+    journal.evidence.hourly_usd = backend.cluster.hourly_usd
+    return backend, campaign
+
+
+def _hand_over(backend: Ec2Backend, campaign: Campaign, evidence: Evidence) -> None:
+    """Make a cluster that stays ready for its owner."""
+    campaign.clear()
+    answering = campaign.roster.answering()
+    evidence.advisories += share_node_key(backend.shell, backend.cluster, answering)

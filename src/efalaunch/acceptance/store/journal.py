@@ -5,16 +5,11 @@ from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
-from efalaunch.acceptance.evidence import Evidence, now, save_evidence
-from efalaunch.acceptance.raw import RawFiles
-from efalaunch.acceptance.record import record_of
-from efalaunch.acceptance.verdict import Judgement
-from efalaunch.cluster.connect.hostfile import render_hostfile
+from efalaunch.acceptance.store.evidence import Evidence, now, save_evidence
+from efalaunch.acceptance.store.raw import RawFiles
 from efalaunch.errors import EvidenceError, UsageError
-from efalaunch.model.cluster import Node
 from efalaunch.model.progress import Progress
-from efalaunch.model.record import Phase, RunRecord
-from efalaunch.report.folder import write_reports
+from efalaunch.model.record import Phase
 
 
 class Journal(Progress):
@@ -28,7 +23,7 @@ class Journal(Progress):
         self._billing: tuple[float, datetime] | None = None
 
     def phase(self, name: str, total: int | None = None) -> None:
-        self._close_phase()
+        self.end_phase()
         self._open = (name, now())
         self._progress.phase(name, total)
 
@@ -46,7 +41,8 @@ class Journal(Progress):
         self.evidence.hourly_usd = hourly_usd
         self._progress.billing(hourly_usd, since)
 
-    def _close_phase(self) -> None:
+    def end_phase(self) -> None:
+        """Record the time and cost of the phase that is under way."""
         if self._open is None:
             return
         (name, began), ended = self._open, now()
@@ -57,25 +53,11 @@ class Journal(Progress):
         self.evidence.phases.append(Phase(name, (ended - began).total_seconds(), cost))
         self._open = None
 
-    def judge(self) -> Judgement:
-        """Judge the evidence so far, and write that down."""
-        judgement = Judgement(self.evidence, self.raw)
-        self._write(judgement)
-        return judgement
-
-    def close(self) -> RunRecord:
-        """Write the final record."""
-        self._close_phase()
-        return self._write(Judgement(self.evidence, self.raw))
-
-    def _write(self, judgement: Judgement) -> RunRecord:
+    def save(self) -> None:
+        """Write run.json, with which `efalaunch report` can judge the run so far."""
         self.evidence.finished_at = now()
-        record = record_of(judgement)
         with self.writing():
             save_evidence(self.evidence, self.folder)
-            write_reports(record, self.folder)
-            write_hostfile(record, self.folder)
-        return record
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -88,11 +70,3 @@ class Journal(Progress):
         except OSError as error:
             message = f"Cannot write to {self.folder}: {error.strerror or error}."
             raise EvidenceError(message, remedy) from None
-
-
-def write_hostfile(record: RunRecord, folder: Path) -> None:
-    """An Open MPI hostfile of the good nodes alone."""
-    good = [node for node in record.nodes if node.status == "good"]
-    nodes = [Node(node.name, node.address, topology=node.topology) for node in good]
-    slots = min((len(node.gpus) for node in good), default=1)
-    (folder / "hostfile").write_text(render_hostfile(nodes, "openmpi", slots), encoding="utf-8")

@@ -1,9 +1,11 @@
 """Which pairs to test next. Every pair of a round runs at once, so no node is in two."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import count
+from typing import NamedTuple
 
-from efalaunch.acceptance.blame import History, Pair
-from efalaunch.acceptance.pairs import Meeting
+from efalaunch.acceptance.isolation.blame import History, Pair, assign_blame
+from efalaunch.acceptance.isolation.pairs import PairResult
 
 SCREENING_ROUNDS = 2
 CONFIRMING_ROUNDS = 2
@@ -11,12 +13,85 @@ CONFIRMING_ROUNDS = 2
 MAX_ROUNDS = SCREENING_ROUNDS + CONFIRMING_ROUNDS + 1
 
 # Among more nodes than this, two rounds without one pass cannot be a few bad nodes' doing.
-_SMALL_CLUSTER = 8
+SMALL_CLUSTER = 8
+#: The most rounds in which every pair of a small cluster meets.
+SURVEY_ROUNDS = SMALL_CLUSTER + 1
+#: A node that is 20% down cannot reach more than this share of line rate.
+_SURELY_HEALTHY = 0.8
+
+
+class Standing(NamedTuple):
+    """Where isolation stands before a round."""
+
+    #: Those fit to test, in topology order.
+    nodes: Sequence[str]
+    results: Sequence[PairResult]
+    #: Nodes whose failures need no explaining.
+    excused: Collection[str] = ()
+    #: The most that the network allows a pair, where that is known.
+    ceiling: float | None = None
+
+
+def isolation_rounds(standing: Callable[[], Standing], first: int = 0) -> Iterator[list[Pair]]:
+    """Every round to play. The caller plays each one before it asks for the next."""
+    now = standing()
+    tested = {node for result in now.results for node in result.pair}
+    yield from _steps(standing, first, set(now.nodes) - tested if tested else None)
+    surveyed = 0
+    while surveyed < SURVEY_ROUNDS and (pairs := survey_round(standing())):
+        surveyed += 1
+        yield pairs
+    now = standing()
+    if surveyed and assign_blame(now.results, now.excused).doubtful:
+        yield from _steps(standing, SCREENING_ROUNDS, None)
+
+
+def _steps(
+    standing: Callable[[], Standing], first: int, newcomers: set[str] | None
+) -> Iterator[list[Pair]]:
+    for step in count(first):
+        now = standing()
+        pairs = plan_round(now.nodes, now.results, step, newcomers=newcomers, excused=now.excused)
+        if not pairs:
+            return
+        yield pairs
+
+
+def surveys(nodes: int) -> bool:
+    """Whether a cluster is of a size at which every pair may have to meet."""
+    return 2 < nodes <= SMALL_CLUSTER
+
+
+def survey_round(now: Standing) -> list[Pair]:
+    """Pairs of a small cluster that have not met, while its best pair may itself be a slow one.
+
+    Nodes are judged against that pair. With only two healthy nodes, one pair alone shows it up.
+    """
+    figures = [result.busbw for result in now.results if result.busbw is not None]
+    if not (surveys(len(now.nodes)) and figures):
+        return []
+    trusted = now.ceiling is not None and max(figures) > now.ceiling * _SURELY_HEALTHY
+    if trusted and not assign_blame(now.results, now.excused).unresolved:
+        return []
+    return _most_pairs(list(now.nodes), {result.pair for result in now.results})
+
+
+def _most_pairs(nodes: list[str], met: set[frozenset[str]]) -> list[Pair]:
+    """The most pairs that have not met and can run at once. Eight nodes allow trying every way."""
+    if len(nodes) < 2:
+        return []
+    first, *rest = nodes
+    choices = [
+        [(first, other), *_most_pairs([node for node in rest if node != other], met)]
+        for other in rest
+        if frozenset((first, other)) not in met
+    ]
+    return max([*choices, _most_pairs(rest, met)], key=len)
 
 
 def plan_round(
     nodes: Sequence[str],
-    meetings: Sequence[Meeting],
+    results: Sequence[PairResult],
     step: int,
     *,
     newcomers: Collection[str] | None = None,
@@ -29,7 +104,7 @@ def plan_round(
     """
     if len(nodes) < 2 or step >= MAX_ROUNDS:
         return []
-    history = History(meetings, excused)
+    history = History(results, excused)
     if step < SCREENING_ROUNDS:
         if newcomers is None or not any(history.vouched(node) for node in nodes):
             return _near(nodes) if step == 0 else _far(nodes)
@@ -39,7 +114,7 @@ def plan_round(
         # Only a pair that both passed and failed has more to tell.
         mixed = history.failures[nodes[0]] and history.passes[nodes[0]]
         return [(nodes[0], nodes[1])] if mixed and step < MAX_ROUNDS - 1 else []
-    if len(nodes) > _SMALL_CLUSTER and not any(history.vouched(node) for node in nodes):
+    if len(nodes) > SMALL_CLUSTER and not any(history.vouched(node) for node in nodes):
         return []
 
     repeats = _repeats(nodes, history) if step > SCREENING_ROUNDS else []
@@ -133,7 +208,7 @@ def _among_themselves(nodes: list[str], history: History) -> list[Pair]:
     options = [
         (-len(failed_with[one] & failed_with[other]), index, one, other)
         for index, one in enumerate(nodes)
-        for other in nodes[index + 1 : index + 1 + 2 * _SMALL_CLUSTER]
+        for other in nodes[index + 1 : index + 1 + 2 * SMALL_CLUSTER]
         if other not in failed_with[one]
     ]
     pairs: list[Pair] = []

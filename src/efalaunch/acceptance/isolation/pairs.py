@@ -20,7 +20,7 @@ class PairTest:
 
 
 @dataclass(frozen=True)
-class Meeting:
+class PairResult:
     """A graded pair test."""
 
     a: str
@@ -55,7 +55,7 @@ def healthy_level(values: Iterable[float], suspect_below: float) -> float | None
 
 def grade(
     tests: Sequence[PairTest], topology: Mapping[str, Sequence[str]], suspect_below: float
-) -> list[Meeting]:
+) -> list[PairResult]:
     """A pair passes at or above both its floor and a share of its peers' level.
 
     Its peers are the pairs that share as many switch layers, or all pairs where those are few.
@@ -70,13 +70,13 @@ def grade(
             values[kind].append(test.busbw)
     levels = {kind: healthy_level(found, suspect_below) for kind, found in values.items()}
 
-    meetings = []
+    results = []
     for kind, test in zip(kinds, tests, strict=True):
         level = levels.get(kind if kind in plentiful else None)
         needed = max(test.floor or 0.0, (level or 0.0) * suspect_below)
         passed = test.busbw is not None and test.busbw >= needed
-        meetings.append(Meeting(test.a, test.b, test.round, passed, test.busbw, level))
-    return meetings
+        results.append(PairResult(test.a, test.b, test.round, passed, test.busbw, level))
+    return results
 
 
 def _shared_layers(one: Sequence[str], other: Sequence[str]) -> int:

@@ -1,0 +1,1 @@
+"""Finding the bad node from tests of pairs. All of it is pure."""

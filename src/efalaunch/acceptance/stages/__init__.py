@@ -1,0 +1,45 @@
+"""The tests of a run. The campaign, the estimate, the deadline and the verdict follow this list."""
+
+from efalaunch.acceptance.plan import MAX_WAVES, Plan
+from efalaunch.acceptance.stages.after_load import AfterLoad
+from efalaunch.acceptance.stages.collectives import Alltoall, Collectives
+from efalaunch.acceptance.stages.conda import Conda
+from efalaunch.acceptance.stages.dcgm import Dcgm
+from efalaunch.acceptance.stages.one_node import OneNode
+from efalaunch.acceptance.stages.pairs import Pairs
+from efalaunch.acceptance.stages.probe import Probe
+from efalaunch.acceptance.stages.pytorch import Pytorch
+from efalaunch.acceptance.stages.stage import Stage
+from efalaunch.model.hardware import Hardware
+
+#: In the order in which they are judged, which within a phase is also the order in which they run.
+STAGES: tuple[Stage, ...] = (
+    Probe(),
+    Conda(),
+    OneNode(),
+    Dcgm(),
+    AfterLoad(),
+    Pairs(),
+    Collectives(),
+    Alltoall(),
+    Pytorch(),
+)
+
+_LONGEST_BOOT = 1800.0
+
+
+def stages_of(plan: Plan) -> list[Stage]:
+    """Those that apply."""
+    return [stage for stage in STAGES if stage.applies(plan)]
+
+
+def modelled_seconds(plan: Plan, hardware: Hardware, nodes: int) -> float:
+    """From the first SSH to the verdict on a healthy cluster."""
+    stages = stages_of(plan) if hardware.gpus else [Probe()]
+    return sum(stage.seconds(plan, hardware, nodes) for stage in stages)
+
+
+def longest_seconds(plan: Plan) -> float:
+    """From launch to the verdict if nodes boot slowly and every test runs to its deadline."""
+    wave = _LONGEST_BOOT + sum(stage.longest(plan) for stage in stages_of(plan))
+    return wave * (1 + min(plan.replacements, MAX_WAVES))

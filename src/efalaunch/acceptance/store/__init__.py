@@ -1,0 +1,1 @@
+"""The run folder: what is kept of a run, and how it is read again."""

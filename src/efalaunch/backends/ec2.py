@@ -1,0 +1,125 @@
+"""One of our own clusters on EC2."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from efalaunch.aws.instances import find_instances
+from efalaunch.aws.session import Aws
+from efalaunch.backends.backend import Backend, Remedies
+from efalaunch.cluster.connect.access import open_cluster
+from efalaunch.cluster.lifecycle.inventory import describe_context, refresh, with_topology
+from efalaunch.cluster.lifecycle.replace import remove_nodes, replace_nodes
+from efalaunch.cluster.plan.request import LaunchPlan
+from efalaunch.errors import EfalaunchError
+from efalaunch.jobs.launcher import Launcher
+from efalaunch.jobs.mpirun import MpirunLauncher
+from efalaunch.model import tags
+from efalaunch.model.cluster import Cluster, Node
+from efalaunch.model.options import AccessOptions
+from efalaunch.model.progress import Progress
+from efalaunch.model.remote import MAX_OUTPUT_BYTES, Outcome
+
+
+class ClusterShell:
+    """A shell on a cluster whose nodes change."""
+
+    def __init__(
+        self, aws: Aws, cluster: Cluster, access: AccessOptions, progress: Progress
+    ) -> None:
+        self._aws, self._access, self._progress = aws, access, progress
+        self._fleet = open_cluster(aws, cluster, access, progress)
+        self._names = {node.name for node in cluster.nodes}
+
+    def reopen(self, cluster: Cluster) -> None:
+        """Reach these nodes from now on."""
+        old, self._fleet = (
+            self._fleet,
+            open_cluster(self._aws, cluster, self._access, self._progress),
+        )
+        self._names = {node.name for node in cluster.nodes}
+        old.close()
+
+    def run(
+        self,
+        node: str,
+        script: str,
+        *,
+        timeout: float,
+        sink: Callable[[bytes], object] | None = None,
+        limit: int = MAX_OUTPUT_BYTES,
+    ) -> Outcome:
+        """See `Shell.run`."""
+        if node not in self._names:
+            return Outcome(None, trouble="unreachable", detail="its instance was terminated")
+        return self._fleet.run(node, script, timeout=timeout, sink=sink, limit=limit)
+
+    def close(self) -> None:
+        """See `Shell.close`."""
+        self._fleet.close()
+
+
+class Ec2Backend(Backend):
+    """`cluster` follows each change to its nodes."""
+
+    shell: ClusterShell
+    remedies = Remedies(
+        unreachable="Check the route, the key and its console output, or replace it.",
+        replace="`efalaunch accept --replace N` replaces such nodes.",
+    )
+
+    def __init__(
+        self,
+        aws: Aws,
+        cluster: Cluster,
+        access: AccessOptions,
+        progress: Progress,
+        *,
+        plan: LaunchPlan | None = None,
+        topology: bool = True,
+    ) -> None:
+        """Replacing needs the launch's `plan`. EC2 gives the `topology` of 100 nodes a second."""
+        self._aws, self._plan, self._topology = aws, plan, topology
+        self.cluster = with_topology(aws, cluster) if topology else cluster
+        self.label = cluster.name
+        self.shell = ClusterShell(aws, self.cluster, access, progress)
+        self._fresh = True
+
+    def nodes(self) -> Sequence[Node]:
+        """A listing can lag, so a node counts as gone only once EC2 shows it as ended."""
+        if not self._fresh:
+            with suppress(EfalaunchError):
+                states = ("shutting-down", "terminated")
+                ended = find_instances(self._aws, {tags.CLUSTER_ID: self.cluster.id}, states)
+                ids = {instance.id for instance in ended}
+                left = tuple(node for node in self.cluster.nodes if node.instance_id not in ids)
+                self.cluster = replace(self.cluster, nodes=left)
+        self._fresh = False
+        return self.cluster.nodes
+
+    def launcher(self, environment: Mapping[str, str]) -> Launcher:
+        return MpirunLauncher(self.shell, environment)
+
+    def context(self) -> dict[str, str]:
+        return describe_context(self._aws, self.cluster)
+
+    def replace(self, names: Sequence[str], progress: Progress) -> Mapping[str, str]:
+        if self._plan is None:
+            return super().replace(names, progress)
+        try:
+            cluster, successors = replace_nodes(
+                self._aws, self._plan, self.cluster, names, progress
+            )
+        except EfalaunchError:
+            with suppress(EfalaunchError):
+                self._become(refresh(self._aws, self.cluster))
+            raise
+        self._become(with_topology(self._aws, cluster) if self._topology else cluster)
+        return successors
+
+    def remove(self, names: Sequence[str], progress: Progress) -> None:
+        self._become(remove_nodes(self._aws, self.cluster, names, progress))
+
+    def _become(self, cluster: Cluster) -> None:
+        self.cluster, self._fresh = cluster, True
+        self.shell.reopen(cluster)
