@@ -29,13 +29,13 @@ if TYPE_CHECKING:
     from efalaunch.api.infra import infra_destroy as infra_destroy
     from efalaunch.api.infra import infra_status as infra_status
     from efalaunch.api.keeping import Question as Question
-    from efalaunch.api.launching import accept as accept
-    from efalaunch.api.launching import preview as preview
-    from efalaunch.api.launching import up as up
+    from efalaunch.api.launch import accept as accept
+    from efalaunch.api.launch import preview as preview
+    from efalaunch.api.launch import up as up
     from efalaunch.api.logs import diagnose as diagnose
     from efalaunch.api.ls import Listing as Listing
     from efalaunch.api.ls import ls as ls
-    from efalaunch.api.rejudging import rejudge as rejudge
+    from efalaunch.api.report import rejudge as rejudge
     from efalaunch.api.results import Preview as Preview
     from efalaunch.api.results import Result as Result
     from efalaunch.api.ssh import open_shell as open_shell
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from efalaunch.api.ttl import ttl as ttl
     from efalaunch.api.types import InstanceTypes as InstanceTypes
     from efalaunch.api.types import types as types
-    from efalaunch.api.verifying import verify as verify
+    from efalaunch.api.verify import verify as verify
     from efalaunch.errors import AwsError as AwsError
     from efalaunch.errors import CredentialsError as CredentialsError
     from efalaunch.errors import EfalaunchError as EfalaunchError
