@@ -42,7 +42,7 @@ class Launch:
 
     def __init__(self, monkeypatch):
         self.done, self.silent, self.signed_out = [], (), False
-        self.evidence = SimpleNamespace(cluster_state="running", notes=[], remarks=[])
+        self.evidence = SimpleNamespace(cluster_state="running", findings=[], advisories=[])
         self.created = Made({"i-0": "instance"})
         for name in ("tear_down", "set_deadline", "bring_forward"):
             monkeypatch.setattr(guards, name, getattr(self, name))

@@ -72,7 +72,7 @@ DAMAGE = {
     "a slow largest size": (
         TABLE,
         LAST_ROW,
-        r"\1 9000 36.00 36.00 0 9000 36.00 36.00 0",
+        r"\1 9000 31.00 31.00 0 9000 31.00 31.00 0",
         "bandwidth-low",
     ),
     "no probe": ("nodes/node-0/probe.txt", None, None, None),
@@ -118,7 +118,7 @@ def test_the_oldest_plugins_lines_are_proof_without_a_count_of_devices(folder):
 
 def test_strict_makes_a_warning_fail(folder):
     path = folder / TABLE
-    path.write_text(re.sub(LAST_ROW, r"\1 9000 41.00 41.00 0 9000 41.00 41.00 0", path.read_text()))
+    path.write_text(re.sub(LAST_ROW, r"\1 9000 37.00 37.00 0 9000 37.00 37.00 0", path.read_text()))
     assert efalaunch.rejudge(folder).verdict == "pass"
     assert efalaunch.rejudge(folder, efalaunch.JudgeOptions(strict=True)).verdict == "fail"
 
@@ -133,7 +133,8 @@ def test_new_thresholds_change_the_verdict_and_lose_nothing(folder, tmp_path, en
         ["bandwidth-low"],
     )
     assert "--level standard" not in judged.findings[0].remedy, "the run was at that level"
-    assert efalaunch.rejudge(folder).verdict == "pass"
+    assert efalaunch.rejudge(folder, support_bundle=True).verdict == "fail"
+    assert efalaunch.rejudge(folder, reset=True).verdict == "pass"
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def _verify_ours(
     from efalaunch.cluster.lifecycle.inventory import find_cluster, hardware_of
 
     aws, evidence = Aws(aws_options), setup.evidence
-    cluster = find_cluster(aws, name)
+    cluster = find_cluster(aws, name, changing=setup.plan.options.force)
     evidence.hardware, evidence.endpoint = hardware_of(aws, cluster), aws.endpoint
     evidence.cluster, evidence.cluster_state = cluster.name, "running"
     runs.check_baseline(setup)

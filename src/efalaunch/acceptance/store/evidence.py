@@ -17,6 +17,7 @@ from efalaunch.model.version import __version__
 from efalaunch.nccl.thresholds import Thresholds
 from efalaunch.report.folder import replacing
 from efalaunch.util.jsondata import from_data, read_json, to_bytes
+from efalaunch.util.secrets import redact
 
 FORMAT_VERSION = 1
 FILE_NAME = "run.json"
@@ -69,7 +70,7 @@ class Evidence:
 def save_evidence(evidence: Evidence, folder: Path) -> None:
     """Replace run.json whole."""
     with replacing(folder / FILE_NAME) as file:
-        file.write(to_bytes(evidence))
+        file.write(to_bytes(evidence, redact))
 
 
 def load_evidence(folder: Path) -> Evidence:
