@@ -28,6 +28,8 @@ _STATUS = re.compile(r"([0-9]{1,3}) ([0-9]{1,6})")
 # and a program stuck in the kernel holds nothing but the pipe of the command substitution, so the
 # SSH channel still closes. The memory limit, which the program does not inherit, stops one that
 # prints without end. Each line is one short write, which a pipe never mixes with another's.
+# The trap kills the process group that `timeout` made, since the `timeout` of uutils (Ubuntu 26.04)
+# sends SIGKILL to its child alone.
 _TAKE = f"""R={NODE_ROOT}
 take() {{
   ulimit -S -v unlimited && ulimit -S -v 131072
@@ -42,7 +44,7 @@ take() {{
   done
   echo "$1= $status $count"
 }}
-[ $# != 2 ] || {{ take "$1" "$2"; exit; }}
+trap 'kill -s KILL 0' TERM
 while [ $# != 0 ]; do take "$1" "$2" & shift 2; done
 wait
 """
@@ -174,7 +176,7 @@ def script_for(
     def take(group: Sequence[Reading[Any]]) -> str:
         seconds = min(group[0].seconds, limit or group[0].seconds)
         pairs = " \\\n".join(f"{r.name} {shlex.quote(r.command.strip())}" for r in group)
-        return f'timeout -s KILL {seconds} sh -c "$take" sh {pairs}'
+        return f'timeout -k 1 {seconds} sh -c "$take" sh {pairs}'
 
     def start(ready: Iterable[Reading[Any]]) -> Iterator[str]:
         # Readings with the same deadline share one `timeout`, which ends only those still running.
