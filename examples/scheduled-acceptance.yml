@@ -44,7 +44,9 @@ jobs:
         # Within the hour that the credentials last.
         timeout-minutes: 55
         # Cancelling signals only the step's first process; exec makes that efalaunch.
-        run: exec efalaunch accept --type p5.48xlarge --count 2 --name "$CLUSTER" --out run --yes
+        run: |
+          if [ -f efa-baseline.json ]; then set -- --baseline efa-baseline.json; fi
+          exec efalaunch accept --type p5.48xlarge --count 2 --name "$CLUSTER" --out run --yes "$@"
 
       - name: Renew the credentials
         if: always() && steps.accept.outcome != 'skipped'

@@ -1,5 +1,6 @@
 """The example workflow is valid, and its shell steps do what they say."""
 
+import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from efalaunch.report.document import to_json
+from tests.report import records
 from tests.simulator import Simulator
 
 WORKFLOW = Path(__file__).parents[1] / "examples" / "scheduled-acceptance.yml"
@@ -33,12 +36,17 @@ def test_the_workflow_passes_actionlint():
 
 
 def test_a_whole_job_publishes_its_results(sim, tmp_path):
+    then = records.job("all_reduce_split", ["node-0", "node-1"], 30.0, powers=range(3, 34))
+    baseline = records.run(2, endpoint="http://127.0.0.1:5000", tests=(then,))
+    (tmp_path / "efa-baseline.json").write_text(json.dumps(to_json(baseline)))
+
     for step in ("Accept", "Tear down", "Publish the summary"):
         run_step(sim, step, tmp_path, "ci-12345678901-1")
 
     uploaded = tmp_path / STEPS["Publish junit.xml, the report and the evidence"]["with"]["path"]
     assert (uploaded / "junit.xml").is_file()
     assert "pass" in (tmp_path / "page.md").read_text().lower()
+    assert "baseline-bandwidth" in (tmp_path / "page.md").read_text()
     assert sim.ledger()["alive"] == []
 
 
