@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from botocore.exceptions import ClientError
 
-from efalaunch.api.capacity import capacity
+from efalaunch import capacity, down, ls
 from efalaunch.aws import resources, stack_deploy
 from efalaunch.aws.stack_plan import InfraOptions
 from efalaunch.aws.stacks import read_stacks
@@ -77,8 +77,8 @@ def test_the_block_alone_says_what_to_launch_and_its_address_is_the_zones(accoun
 
     [held] = capacity().reservations
     assert (held.id, held.free, held.total) == (block, 0, 2)
-    [known] = with_block_ends(account.aws, [cluster])
-    assert f"{known.ends_at:%H:%M}" == "11:00"
+    [listed] = ls().to_json()["clusters"]
+    assert (listed["prepaid"], listed["ends_at"][10:]) == (True, "T11:00:00+00:00")
     assert "reservation-full" in errors(account.plan(None, None, capacity_reservation=block))
     with pytest.raises(UsageError, match=f"Cannot remove the subnets in {ATLANTA}"):
         deploy(account, local_zones=("none",))
@@ -86,7 +86,7 @@ def test_the_block_alone_says_what_to_launch_and_its_address_is_the_zones(accoun
     assert with_block_ends(account.aws, [cluster]) == [cluster]
     account.sim.allow_all()
 
-    account.command("down", cluster.name, "--yes")
+    down(cluster.name)  # In a new session, which remembers nothing of the launch.
     assert addresses(account) == []
 
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from efalaunch.api.variables import with_variables
+from efalaunch.api.account import open_account
 from efalaunch.aws.offers import Offer, find_offers, instance_type_of, offer_request
 from efalaunch.aws.reservations import Reservation, list_reservations
-from efalaunch.aws.session import Aws
 from efalaunch.model.capacity import CapacityOptions
 from efalaunch.model.options import AwsOptions
 
@@ -70,7 +69,7 @@ def _reservation_json(held: Reservation) -> dict[str, Any]:
 def capacity(search: CapacityOptions | None = None, *, aws: AwsOptions | None = None) -> Capacity:
     """List the account's reservations and, for a type and a count, blocks on offer. Never buys."""
     search = search or CapacityOptions()
-    account = Aws(with_variables(aws or AwsOptions()))
+    account = open_account(aws)
     now = account.clock.now()
     request = None if search.count is None else offer_request(search, now)
     type_name = instance_type_of((search.type or "").strip().lower())

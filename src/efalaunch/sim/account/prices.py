@@ -10,13 +10,6 @@ from efalaunch.sim.account.errors import require
 from efalaunch.sim.account.state import Region, now
 from efalaunch.sim.account.wire import Json
 
-HOURLY_USD = {
-    "p3dn.24xlarge": 31.212, "p4d.24xlarge": 21.957642, "p4de.24xlarge": 27.44705,
-    "p5.4xlarge": 6.88, "p5.48xlarge": 55.04, "p5en.48xlarge": 63.296,
-    "p6-b200.48xlarge": 113.9328, "g4dn.8xlarge": 2.176, "g4dn.12xlarge": 3.912,
-    "g5.8xlarge": 2.448, "g5.48xlarge": 16.288, "g6.48xlarge": 13.3504, "g6e.48xlarge": 30.13118,
-    "trn1.32xlarge": 21.5,
-}  # fmt: skip
 #: Each type has several products, so a loose query gets a wrong price. The last is the plain one.
 _VARIANTS: tuple[tuple[Json, float], ...] = (
     ({"marketoption": "CapacityBlock"}, 0),
@@ -54,7 +47,7 @@ def get_products(region: Region, params: Json) -> Json:
     require(params["ServiceCode"] == "AmazonEC2", "InvalidParameterException", message)
     wanted = {f["Field"].lower(): f["Value"].lower() for f in params.get("Filters", ())}
     products = []
-    for name, usd in HOURLY_USD.items():
+    for name, usd in catalog.HOURLY_USD.items():
         plain = {
             "servicecode": "AmazonEC2",
             "instanceType": name,
@@ -86,7 +79,7 @@ def describe_spot_price_history(region: Region, params: Json) -> Json:
             "SpotPrice": f"{usd * (0.4 + 0.02 * number):.6f}",
             "Timestamp": now().replace(minute=0, second=0, microsecond=0),
         }
-        for name, usd in HOURLY_USD.items()
+        for name, usd in catalog.HOURLY_USD.items()
         for number, zone in enumerate(sorted(catalog.offerings(region.name)[name]))
         if name in params.get("InstanceTypes", [name])
         and zone == params.get("AvailabilityZone", zone)

@@ -7,7 +7,6 @@ from efalaunch.sim.account.ec2 import catalog, lifecycle
 from efalaunch.sim.account.ec2.capacity import reserve
 from efalaunch.sim.account.ec2.resources import paged
 from efalaunch.sim.account.errors import require
-from efalaunch.sim.account.prices import HOURLY_USD
 from efalaunch.sim.account.state import Region, now
 from efalaunch.sim.account.wire import Json
 
@@ -56,7 +55,7 @@ def describe_capacity_block_offerings(region: Region, params: Json) -> Json:
     end = min(end, params.get("EndDateRange", end))
     require(end > start, _VALUE, "The end date must be after the start date.")
     minutes = int((end - start).total_seconds() // 60)
-    hourly = 0.6 * HOURLY_USD.get(wanted["InstanceType"], 100) * wanted["InstanceCount"]
+    hourly = 0.6 * catalog.HOURLY_USD.get(wanted["InstanceType"], 100) * wanted["InstanceCount"]
     everywhere, local = params.get("AllAvailabilityZones", False), catalog.local_zones(region)
     zones = catalog.zones_offering(region, wanted["InstanceType"], everywhere=everywhere)
     offerings = [

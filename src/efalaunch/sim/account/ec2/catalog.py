@@ -11,6 +11,14 @@ from efalaunch.sim.account.moto_bridge import ec2_data_path, read_ec2_data
 from efalaunch.sim.account.state import Region
 from efalaunch.sim.account.wire import Json
 
+#: Example list prices, the same in every region.
+HOURLY_USD = {
+    "p3dn.24xlarge": 31.212, "p4d.24xlarge": 21.957642, "p4de.24xlarge": 27.44705,
+    "p5.4xlarge": 6.88, "p5.48xlarge": 55.04, "p5en.48xlarge": 63.296,
+    "p6-b200.48xlarge": 113.9328, "g4dn.8xlarge": 2.176, "g4dn.12xlarge": 3.912,
+    "g5.8xlarge": 2.448, "g5.48xlarge": 16.288, "g6.48xlarge": 13.3504, "g6e.48xlarge": 30.13118,
+    "trn1.32xlarge": 21.5,
+}  # fmt: skip
 _OFFERINGS = "instance_type_offerings/availability-zone"
 _COMPASS = {"northeast": "ne", "northwest": "nw", "southeast": "se", "southwest": "sw"}
 _TYPE_FILTERS = filters_for(
