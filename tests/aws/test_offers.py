@@ -10,7 +10,7 @@ from botocore.validate import validate_parameters
 
 from efalaunch.api.capacity import Capacity
 from efalaunch.aws.offers import offer_request, parse_offer
-from efalaunch.cli.capacity import capacity_text
+from efalaunch.cli.commands.capacity import capacity_text
 from efalaunch.errors import UsageError
 from efalaunch.model.capacity import DAY, CapacityOptions, parse_moment
 

@@ -36,11 +36,7 @@ def report(
     Example: efalaunch report runs/today --baseline runs/last-week
     """
     result = efalaunch.rejudge(
-        run_dir,
-        judging,
-        baseline=baseline,
-        support_bundle=support_bundle,
-        **({"reset": True} if reset else {}),
+        run_dir, judging, baseline=baseline, support_bundle=support_bundle, reset=reset
     )
     code = show_result(output, result)
     if result.support_bundle and not output.wants_json:

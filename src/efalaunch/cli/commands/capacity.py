@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 from shlex import quote
 from typing import TYPE_CHECKING
 
+import efalaunch
 from efalaunch.cli.output import Output, table
 from efalaunch.model.capacity import CapacityOptions
 from efalaunch.model.options import AwsOptions
@@ -25,9 +26,7 @@ def capacity(aws_options: AwsOptions, search: CapacityOptions, output: Output) -
       efalaunch capacity
       efalaunch capacity --type p5.48xlarge --count 16 --duration 28d
     """
-    from efalaunch.api.capacity import capacity as find
-
-    found = find(search, aws=aws_options)
+    found = efalaunch.capacity(search, aws=aws_options)
     output.emit(found.to_json(), lambda: capacity_text(found, search))
 
 
