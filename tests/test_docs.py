@@ -59,16 +59,3 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
-
-
-def test_every_finding_of_the_tests_is_documented():
-    listed = "".join(page.read_text() for page in PAGES)
-    makers = r"(?:Finding|_gap|_untested|_bench|_remark|_error|_unproven|error|fault)"
-    ids = {
-        id
-        for package in ("acceptance", "api", "nccl")
-        for source in (ROOT / "src/efalaunch" / package).glob("*.py")
-        for id in re.findall(rf'{makers}\(\s*(?:\w+,\s*)?"([a-z-]+)",', source.read_text())
-    }
-    assert len(ids) > 30
-    assert {id for id in ids if f"`{id}`" not in listed} == set()

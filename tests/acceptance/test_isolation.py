@@ -1,6 +1,7 @@
 """The pair planner, played against made-up clusters."""
 
 import random
+from functools import partial
 from itertools import combinations
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from efalaunch.acceptance.isolation.blame import Blame, assign_blame
 from efalaunch.acceptance.isolation.pairs import PairTest, grade
-from efalaunch.acceptance.isolation.rounds import plan_round, soak_round
+from efalaunch.acceptance.isolation.rounds import Standing, isolation_rounds, plan_round, soak_round
 from tests.acceptance.pairmodel import HEALTHY, names, play, with_slow
 
 SIZES = range(4, 18)
@@ -121,3 +122,15 @@ def test_a_replacement_is_tested_only_against_nodes_that_passed():
         partners += set(pair) - {"new"}
         tests.append(PairTest(*pair, 2 + step, HEALTHY))
     assert len(set(partners)) == 2
+
+
+@pytest.mark.parametrize("size", range(3, 9))
+def test_in_a_small_cluster_two_healthy_nodes_are_enough_to_name_all_the_slow_ones(size):
+    nodes = names(size)
+    for healthy in combinations(nodes, 2):
+        slow, tests = set(nodes) - set(healthy), []
+        standing = partial(lambda tests: Standing(nodes, grade(tests, {}, 0.9), (), 100), tests)
+        for number, pairs in enumerate(isolation_rounds(standing)):
+            tests += [PairTest(a, b, number, with_slow(slow)(a, b, number)) for a, b in pairs]
+        blame = assign_blame(standing().results)
+        assert (set(blame.bad), blame) == (slow, Blame(bad=blame.bad))

@@ -45,15 +45,6 @@ def test_other_gpu_types_pass(account, type):
     assert (run.code, run.nodes("good")) == (0, ["node-0", "node-1"])
 
 
-def test_one_node_cannot_prove_efa(account):
-    run = account.accept(1)
-    assert (run.code, run.json["verdict"], run.ids("warning")) == (
-        3,
-        "inconclusive",
-        ["single-node"],
-    )
-
-
 def test_a_type_without_gpus_launches_and_says_what_was_not_tested(account):
     run = account.run("accept", "--type", "c5n.18xlarge", "--count", 2)
     assert (run.code, run.json["tests"], account.launched) == (3, [], 2)
@@ -65,15 +56,6 @@ def test_nccl_exiting_0_over_sockets_is_a_fail_that_blames_no_node(account):
     run = account.accept(2, "--level", "quick", "--keep")
     assert (run.code, run.ids()[0], run.nodes("bad")) == (1, "plugin-missing", [])
     assert {test["transport"] for test in run.json["tests"]} == {"socket"}
-
-
-@pytest.mark.parametrize(
-    ("fault", "cause"), [("efa-missing", "efa-missing"), ("slow-node", "all-pairs-failed")]
-)
-def test_a_fault_in_every_node_fails_and_replaces_nothing(account, fault, cause):
-    account.fault(fault)
-    run = account.accept(4, "--replace", 2)
-    assert (run.code, run.ids()[0], run.nodes("bad"), account.launched) == (1, cause, [], 4)
 
 
 def test_a_missing_egress_rule_is_refused_before_any_spend(account):

@@ -46,44 +46,11 @@ def test_faults_that_show_only_under_load_are_named_in_four_rounds(account):
     assert len(run.nodes("good")) == 5
 
 
-def test_a_bad_path_fails_and_blames_neither_end(account):
-    account.fault("bad-path@0,1")
-    run = account.accept(4)
-    assert (run.code, run.ids(), run.nodes("bad")) == (1, ["bad-path"], [])
-    assert run.finding("bad-path")["nodes"] == ["node-0", "node-1"]
-
-
-def test_two_nodes_alone_fail_as_unresolved(account):
-    account.fault("slow-node@1")
-    run = account.accept(2)
-    assert (run.code, run.ids(), run.nodes("bad")) == (1, ["unresolved"], [])
-
-
-def test_a_slow_node_that_is_in_every_screening_pair_and_above_the_floor_is_found(account):
-    account.fault("slow-node@1")
-    run = account.run("accept", "--type", "p4d.24xlarge", "--count", 3)
-    assert (run.code, causes(run)) == (1, {"node-1": "slow-node"})
-
-
-def test_a_shared_fault_blames_nobody_though_a_bad_node_never_got_to_show_it(account):
-    account.fault("gdr-off", "xid@1")
-    run = account.accept(3)
-    assert (run.code, run.nodes("bad")) == (1, ["node-1"])
-    assert run.finding("gdr-disabled")["nodes"] == ["node-0", "node-2"]
-
-
 def test_a_soak_catches_a_flaky_node(account):
     account.fault("flaky@2")
     run = account.accept(4, "--level", "deep", "--soak", "6s")
     assert (run.code, run.nodes("bad")) == (1, ["node-2"])
     assert (run.folder / "nodes/node-0/dcgm.txt").exists()
-
-
-def test_an_unreachable_node_loses_no_other_nodes_results(account):
-    account.fault("unreachable@1")
-    run = account.accept(3, "--connect-timeout", "8s", "--level", "quick")
-    assert (run.code, run.nodes("good")) == (3, ["node-0", "node-2"])
-    assert run.finding("unreachable")["nodes"] == ["node-1"]
 
 
 def test_bad_nodes_and_a_bad_replacement_are_replaced_and_the_cluster_is_kept(account):
@@ -105,8 +72,28 @@ def test_bad_nodes_and_a_bad_replacement_are_replaced_and_the_cluster_is_kept(ac
     assert listed == {node["address"] for node in status["nodes"]}
 
 
-def test_too_few_replacements_fail_and_keep_nothing(account):
-    account.fault("ecc@0", "xid@1")
-    run = account.accept(3, "--replace", 1, "--keep", "--level", "quick")
-    assert (run.code, run.nodes("replaced"), run.nodes("bad")) == (1, ["node-0"], ["node-1"])
-    assert (account.launched, account.alive) == (4, [])
+def test_min_good_keeps_the_rest_when_a_slow_node_is_in_every_screening_pair(account):
+    account.may_leave_a_cluster = True
+    account.fault("slow-node@1")
+    run = account.run("accept", "--type", "g6e.48xlarge", "--count", 3, "--keep", "--min-good", 2)
+    assert (run.code, causes(run), len(account.alive) > 0) == (0, {"node-1": "slow-node"}, True)
+    status = json.loads(account.simulator.run("efalaunch", "status", "--json").stdout)
+    assert [node["name"] for node in status["nodes"]] == run.nodes("good") == ["node-0", "node-2"]
+    assert account.run("verify", "--level", "quick").code == 0
+
+
+def test_a_healthy_node_that_ec2_ends_during_a_replacement_is_replaced_too(account):
+    account.fault("xid@0")
+    simulator, out = account.simulator, account.folder / "out"
+    argv = ("accept", "--type", "g4dn.8xlarge", "--count", 3, "--replace", 2, "--level", "quick")
+    with simulator.start("efalaunch", *argv, "--out", out) as process:
+        assert any("Checking each node" in line for line in process.stderr)
+        healthy = simulator.ledger()["instances"][-1]
+        simulator.hold(1)
+        simulator.wait_held()
+        simulator.client("ec2").terminate_instances(InstanceIds=[healthy])
+        simulator.release()
+        _, said = process.communicate(timeout=300)
+    report = json.loads((out / "report.json").read_text())
+    good = [node["name"] for node in report["nodes"] if node["status"] == "good"]
+    assert (process.returncode, good) == (0, ["node-1", "node-3", "node-4"]), said

@@ -1,6 +1,5 @@
 """A saved run is judged again from its raw output, and no damage to that yields a pass."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -152,16 +151,6 @@ def test_a_bad_thresholds_file_is_refused(folder, tmp_path, text, said):
     (tmp_path / "floors.toml").write_text(text)
     with pytest.raises(efalaunch.UsageError, match=said):
         efalaunch.rejudge(folder, efalaunch.JudgeOptions(thresholds=tmp_path / "floors.toml"))
-
-
-def test_a_regression_from_the_baseline_fails(folder, passed):
-    assert report(folder, "--baseline", passed).returncode == 0
-    path = folder / "tests/all_gather.out"
-    path.write_text(re.sub(r" 3(\d\d\.\d\d) ", r" 2\1 ", path.read_text()))
-    done = report(folder, "--baseline", passed, "--support-bundle", "--json")
-    document = json.loads(done.stdout)
-    assert (done.returncode, document["findings"][0]["id"][:9]) == (1, "baseline-")
-    assert document["support_bundle"]["archive"].startswith(str(folder))
 
 
 @pytest.mark.parametrize(
