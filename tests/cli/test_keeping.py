@@ -126,7 +126,8 @@ def test_a_hold_names_the_nodes_that_did_not_confirm_and_fails_if_none_did(launc
     launch.silent = ("node-1",)
     assert launch.finish(FAILED, hold="1h")
     assert [(f.id, f.nodes) for f in launch.evidence.advisories] == [
-        ("deadline-unconfirmed", ("node-1",))
+        ("deadline-unconfirmed", ("node-1",)),
+        ("cluster-held", ()),
     ]
     launch.silent = ("node-0", "node-1")
     with pytest.raises(AwsError) as raised:

@@ -179,7 +179,9 @@ class ClusterGuard:
             cluster = set_deadline(self._aws, shell, cluster, deadline)
         except EfalaunchError as error:
             self._record_unconfirmed(error, cluster, lifting=deadline is None)
-            return replace(cluster, deadline=deadline or cluster.deadline)
+            if deadline is None:
+                return cluster
+            cluster = replace(cluster, deadline=deadline)
         if deadline:
             self._deadline_note = f"It is held until {_utc(deadline)}; `{lift}` keeps it."
             self._progress.note(f"Cluster {cluster.name} is still running. {self._deadline_note}")
@@ -210,19 +212,20 @@ class ClusterGuard:
             )
             self._evidence.findings += [failure, *error.findings]
             raise error
+        last_resort = f"A node that does not answer may bill on until `{self._down}`."
         # The node that failed the run may well be one that does not answer.
         self._evidence.advisories.append(
             Finding(
                 id="deadline-unconfirmed",
                 severity="warning",
                 summary=error.message,
-                remedy=f"{error.remedy} `{self._down}` ends every node.",
+                remedy=f"{error.remedy} {last_resort}",
                 nodes=missed,
             )
         )
         if not 0 < len(missed) < len(cluster.nodes):
             raise error
-        self._progress.warn(f"{error.message} `{self._down}` ends every node.")
+        self._progress.warn(f"{error.message} {last_resort}")
 
     def _report(self, error: BaseException) -> None:
         """Add to the error what still runs, and the command that ends it."""
