@@ -1,5 +1,7 @@
 """What each kind of evidence does to the verdict."""
 
+import json
+
 import pytest
 
 from efalaunch.errors import UsageError
@@ -13,6 +15,11 @@ CRASH = JobOutcome("mpirun", "exited", 1, STARTED + "Segmentation fault\n")
 HANG = JobOutcome("mpirun", "deadline", 124, STARTED)
 NO_MPI = JobOutcome("mpirun", "exited", 1, "-----\nA requested component was not found\n-----\n")
 TORCH = 'efalaunch-torch {"correct": true, "world": 2, "torch": "2.13"}\n'
+SYSTEM = {
+    "libnccl": ["/usr/local/cuda-12.8/lib/libnccl.so.2"],
+    "plugin": ["/opt/amazon/ofi-nccl/lib/libnccl-net.so"],
+    "libfabric": ["/opt/amazon/efa/lib/libfabric.so.1"],
+}
 
 
 def stop_fabric_manager(machine):
@@ -255,6 +262,7 @@ def test_a_node_that_is_slow_every_other_round_is_flaky(make):
     ("line", "verdict", "id"),
     [
         (TORCH, "pass", "pytorch-own-stack"),
+        (TORCH.replace("}", f', "libraries": {json.dumps(SYSTEM)}}}'), "pass", "pytorch-stack"),
         (TORCH.replace("true", "false"), "fail", "wrong-results"),
         ('efalaunch-torch {"error": "No module named torch"}\n', "fail", "pytorch-failed"),
         ("", "inconclusive", "pytorch-unproven"),
