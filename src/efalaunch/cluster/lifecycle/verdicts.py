@@ -1,0 +1,121 @@
+"""Keeping each node's last verdict in a tag on its instance.
+
+The value is `VERSION HEALTH SINCE [CAUSE ...]`, such as `1 bad 2026-03-01T09:30:00Z xid`.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import cast
+
+from efalaunch.aws.instances import Instance, find_instances, set_tag
+from efalaunch.aws.session import Aws
+from efalaunch.errors import EfalaunchError
+from efalaunch.model import tags
+from efalaunch.model.cluster import Cluster
+from efalaunch.model.findings import Finding
+from efalaunch.model.health import FROM_EC2, LastVerdict, NodeHealth
+from efalaunch.model.record import NodeRecord, RunRecord
+
+#: A new node must not be given another's.
+HEALTH_TAG = tags.PREFIX + "health"
+
+_VERSION = "1"
+_VALUE = re.compile(rf"{_VERSION} (good|bad|unknown) (\S+)((?: [a-z0-9-]+)*)")
+#: A tag's value holds 256 characters.
+_MOST_CAUSES = 6
+
+
+def parse_verdict(value: str) -> LastVerdict:
+    """A value that was edited, or that a later release wrote, is unknown."""
+    if not (match := _VALUE.fullmatch(value)):
+        return LastVerdict()
+    try:
+        since = datetime.fromisoformat(match[2]).astimezone(UTC)
+    except (ValueError, OverflowError):
+        return LastVerdict()
+    return LastVerdict(cast(NodeHealth, match[1]), tuple(match[3].split()), since)
+
+
+def verdicts_of(instances: Iterable[Instance]) -> dict[str, LastVerdict]:
+    """By instance id."""
+    return {each.id: parse_verdict(each.tags.get(HEALTH_TAG, "")) for each in instances}
+
+
+def read_verdicts(aws: Aws, cluster: Cluster) -> dict[str, LastVerdict]:
+    """By node name, for every node of the cluster."""
+    kept = verdicts_of(find_instances(aws, {tags.CLUSTER_ID: cluster.id}))
+    return {node.name: kept.get(node.instance_id or "", LastVerdict()) for node in cluster.nodes}
+
+
+def verdicts_from(
+    nodes: Iterable[NodeRecord], findings: Iterable[Finding]
+) -> dict[str, LastVerdict]:
+    """What a run or a sweep found, by instance id. Replaced nodes are left out."""
+    causes: dict[str, list[str]] = defaultdict(list)
+    for finding in findings:
+        for name in finding.nodes if finding.blames and finding.severity == "error" else ():
+            causes[name].append(finding.id)
+    return {
+        node.instance_id: LastVerdict(node.status, tuple(causes[node.name]))
+        for node in nodes
+        if node.instance_id and node.status != "replaced"
+    }
+
+
+def next_verdict(
+    kept: LastVerdict, found: LastVerdict, looked_for: Callable[[str], bool]
+) -> LastVerdict:
+    """A cause stands until a look that would have found it does not."""
+    standing = {c for c in kept.causes if found.health == "unknown" or not looked_for(c)}
+    causes = tuple(sorted({*standing, *found.causes}))[:_MOST_CAUSES]
+    verdict = LastVerdict("bad" if causes else found.health, causes)
+    return kept if verdict == replace(kept, since=None) else verdict
+
+
+def write_verdicts(
+    aws: Aws,
+    kept: Mapping[str, LastVerdict],
+    found: Mapping[str, LastVerdict],
+    looked_for: Callable[[str], bool],
+) -> list[Finding]:
+    """Tag the instances whose verdict has changed, those with the same verdict together.
+
+    Both mappings are by instance id. A refusal comes back as a warning.
+    """
+    now = aws.clock.now().astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    changes: dict[LastVerdict, list[str]] = defaultdict(list)
+    for id in filter(kept.__contains__, found):
+        if (verdict := next_verdict(kept[id], found[id], looked_for)) != kept[id]:
+            changes[verdict].append(id)
+    try:
+        # Bad nodes first, since they matter most if a later call fails.
+        for verdict in sorted(changes, key=lambda verdict: verdict.health):
+            value = " ".join((_VERSION, verdict.health, now, *verdict.causes))
+            set_tag(aws, changes[verdict], HEALTH_TAG, value)
+    except EfalaunchError as error:
+        return [_not_kept(error)]
+    return []
+
+
+def record_verdicts(aws: Aws, cluster: Cluster, record: RunRecord) -> list[Finding]:
+    """Keep what the tests found of each node that they covered. It gives warnings, never errors."""
+    try:
+        kept = verdicts_of(find_instances(aws, {tags.CLUSTER_ID: cluster.id}))
+    except EfalaunchError as error:
+        return [_not_kept(error)]
+    found = verdicts_from(record.nodes, record.findings)
+    return write_verdicts(aws, kept, found, lambda cause: cause not in FROM_EC2)
+
+
+def _not_kept(error: EfalaunchError) -> Finding:
+    return Finding(
+        id="health-not-kept",
+        severity="warning",
+        summary="The nodes' verdicts could not be kept with the cluster, so `status`, "
+        "`hostfile --good` and `replace --bad` may be out of date.",
+        remedy=error.remedy or "Run `efalaunch health` to try again.",
+        evidence=(error.message,),
+    )
