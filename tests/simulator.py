@@ -101,6 +101,14 @@ class Simulator:
         """Remove every fault, except from instances that already have one."""
         self._control("faults", clear=True)
 
+    def strike(self, *faults):
+        """As `add_faults`, and node faults show at once on the instances that are running."""
+        self._control("faults", add=faults, running=True)
+
+    def cure(self):
+        """Remove every fault, from running instances too."""
+        self._control("faults", clear=True, running=True)
+
     def deny(self, *actions):
         """Refuse just these, such as `ec2:RunInstances` or `pricing:*`, for lack of permission."""
         self._control("deny", actions=actions)

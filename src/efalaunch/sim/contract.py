@@ -61,6 +61,11 @@ class Machines(Protocol):
     def reboot(self, instance_id: str) -> None:
         """Restart it, keeping its disk."""
 
+    def set_faults(
+        self, instance_id: str, faults: frozenset[str], bad_paths: frozenset[int]
+    ) -> None:
+        """Change the faults of a machine that has booted. They show before this returns."""
+
     def set_public_address(self, address: str, instance_id: str | None) -> None:
         """Point a loopback address at a machine, or at nothing."""
 

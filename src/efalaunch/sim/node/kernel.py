@@ -1,10 +1,12 @@
 """What a node's kernel shows, afresh at each boot: /sys, /proc, its log and its modules."""
 
+import os
 import shutil
+import time
 import uuid
 
 from efalaunch.sim.node.node import Node
-from efalaunch.sim.node.tree import Entry, Link, Store, write_tree
+from efalaunch.sim.node.tree import Entry, Link, Store, write_file, write_tree
 
 _VOLATILE = ("sys", "proc", "run", "tmp", "dev/shm", ".sim/boot")
 _LIMITS = """\
@@ -25,7 +27,6 @@ def start_kernel(node: Node, store: Store) -> None:
     tree: dict[str, Entry] = {
         **dict.fromkeys((*_VOLATILE, "run/systemd/system", "sys/class/infiniband")),
         "sys/block": Link(store.tree(_block_devices(node))),
-        "sys/module": Link(store.tree(_modules(node))),
         "sys/class/dmi/id": Link("../../devices/virtual/dmi/id"),
         "sys/devices/virtual/dmi/id/sys_vendor": store.file("Amazon EC2\n"),
         "sys/devices/virtual/dmi/id/product_name": store.file(f"{hardware.instance_type}\n"),
@@ -37,13 +38,42 @@ def start_kernel(node: Node, store: Store) -> None:
         "proc/sys/kernel/hostname": f"{node.hostname}\n",
         "proc/sys/kernel/osrelease": store.file(f"{node.image.system.kernel}\n"),
         "proc/sys/kernel/random/boot_id": f"{uuid.uuid4()}\n",
-        ".sim/boot/fabric-manager": store.file(f"{node.fabric_manager}\n"),
         ".sim/boot/kernel-log": _log(node),
         ".sim/boot/interfaces": "".join(f"{n} {a}\n" for n, a in node.interfaces.items()),
-        ".sim/boot/efa": "".join(f"{node.efa_name(card)}\n" for card in node.efa_cards),
+        **_fault_states(node, store),
         **_network_devices(node, store),
     }
     write_tree(node.root, tree)
+
+
+def _fault_states(node: Node, store: Store) -> dict[str, Entry]:
+    return {
+        "sys/module": Link(store.tree(_modules(node))),
+        ".sim/boot/fabric-manager": store.file(f"{node.fabric_manager}\n"),
+        ".sim/boot/efa": "".join(f"{node.efa_name(card)}\n" for card in node.efa_cards),
+    }
+
+
+def refresh(node: Node, store: Store, logged: list[str]) -> None:
+    """Show faults that changed since it had logged these lines. A cure wipes its lines."""
+    states = _fault_states(node, store)
+    for name in states:
+        (node.root / name).unlink()
+    write_tree(node.root, states)
+    lines, log = log_lines(node), node.root / ".sim/boot/kernel-log"
+    if any(line.startswith("NVRM") and line not in lines for line in logged):
+        write_file(log, _log(node))
+    else:
+        stamp = f"[{60 + time.time() - node.booted_at:12.6f}]"
+        new = "".join(f"{stamp} {line}\n" for line in lines if line not in logged)
+        write_file(log, new, os.O_APPEND)
+
+
+def reload_efa(node: Node, store: Store) -> None:
+    """List the RDMA devices afresh, without their counters."""
+    for name in ("sys/class/infiniband", "sys/class/net", "sys/devices/efa-ports"):
+        shutil.rmtree(node.root / name, ignore_errors=True)
+    write_tree(node.root, {"sys/class/infiniband": None, **_network_devices(node, store)})
 
 
 def _network_devices(node: Node, store: Store) -> dict[str, Entry]:
@@ -121,6 +151,11 @@ def _routes(node: Node) -> str:
 
 
 def _log(node: Node) -> str:
+    return "".join(f"[{n * 0.731907:12.6f}] {line}\n" for n, line in enumerate(log_lines(node)))
+
+
+def log_lines(node: Node) -> list[str]:
+    """What it has logged since it booted, given its faults."""
     hardware, image = node.hardware, node.image
     lines = [
         f"Linux version {image.system.kernel}",
@@ -136,7 +171,7 @@ def _log(node: Node) -> str:
         lines.append(f"NVRM: GPU 0000:{hardware.gpu_bus(slot):02x}:00.0: RmInitAdapter failed!")
     if node.has("xid") and node.gpu_slots:
         lines += _xids(node)
-    return "".join(f"[{number * 0.731907:12.6f}] {line}\n" for number, line in enumerate(lines))
+    return lines
 
 
 def _xids(node: Node) -> list[str]:
