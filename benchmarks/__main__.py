@@ -8,7 +8,16 @@ import time
 
 from benchmarks.peers import ROOT, without_network
 
-USUAL = ("start_up", "ssh_sweep", "accept", "paid_time", "isolation", "diagnose", "install_size")
+USUAL = (
+    "start_up",
+    "ssh_sweep",
+    "accept",
+    "paid_time",
+    "isolation",
+    "diagnose",
+    "dumps",
+    "install_size",
+)
 LONG = ("faults",)
 WITH_PEERS = ("start_up", "ssh_sweep")
 

@@ -2,6 +2,7 @@
 
 Usage: python -m benchmarks.diagnose [MEGABYTES...]    (default: 100 1000)
 
+There are two shapes: few channels over the network, and a third of all lines.
 Times are CPU seconds of the whole process, start-up included.
 """
 
@@ -13,6 +14,7 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,7 +64,7 @@ Init timings - ncclCommInitRankConfig: rank {rank} nranks 4096 total 6.10 (kerne
 [Proxy Progress] Device {gpu} CPU core 20"""
 
 
-def rank_messages(rank: int, first: bool) -> Iterator[str]:
+def rank_messages(rank: int, first: bool, dense: bool) -> Iterator[str]:
     """What one rank logs for one communicator, with its ring and tree connections."""
     node, gpu = divmod(rank, GPUS)
     if first:
@@ -74,18 +76,20 @@ def rank_messages(rank: int, first: bool) -> Iterator[str]:
     trees = " ".join(f"[{c}] {rank + 1}/-1/-1->{rank}->{rank - 1}" for c in range(CHANNELS))
     yield from COMMUNICATOR.format(comm=comm, gpu=gpu, rank=rank, trees=trees).splitlines()
     # A GPU leads its node on the channels of its own NIC, and uses NVLink on all the others.
+    # With `dense` it also has channels to other nodes on some of those, as for all-to-all.
     for kind, hops in (("rings", (1,)), ("trees", (1, 2, 4))):
         for channel in range(CHANNELS):
             link = f"Channel {channel:02}/0 : {rank}[{gpu}] ->"
             yield f"{link} {node * GPUS + (gpu + 1) % GPUS}[{(gpu + 1) % GPUS}] via P2P/CUMEM"
-            for hop in hops if channel % GPUS == gpu else ():
+            others = (1,) if dense and kind == "rings" and channel < 7 else ()
+            for hop in hops if channel % GPUS == gpu else others:
                 for way in ("receive", "send"):
                     peer = (rank + hop * GPUS) % RANKS
                     yield f"{link} {peer}[{gpu}] [{way}] via NET/Libfabric/{gpu}/GDRDMA"
         yield f"Connected all {kind}"
 
 
-def write_log(path: Path, megabytes: int) -> None:
+def write_log(path: Path, megabytes: int, dense: bool) -> None:
     """Ranks interleave, as under srun, and make communicators until the log is large enough."""
     shuffle = random.Random(0).shuffle
     with path.open("w") as file:
@@ -93,18 +97,18 @@ def write_log(path: Path, megabytes: int) -> None:
             for start in range(0, RANKS, 512):
                 ranks = list(range(start, start + 512))
                 shuffle(ranks)
-                logs = [_prefixed(rank, number) for rank in ranks]
-                for lines in zip(*logs, strict=True):
+                logs = [_prefixed(rank, number, dense) for rank in ranks]
+                for lines in zip_longest(*logs, fillvalue=""):
                     file.writelines(lines)
                 if file.tell() >= megabytes * 1_000_000:
                     return
 
 
-def _prefixed(rank: int, number: int) -> list[str]:
+def _prefixed(rank: int, number: int, dense: bool = False) -> list[str]:
     node, gpu = divmod(rank, GPUS)
     host, pid = f"ip-10-1-{node // 250}-{node % 250 + 1}", 20000 + rank
     prefix = f"{node:3}: {host}:{pid}:{pid + 300 + number} [{gpu}] NCCL INFO "
-    return [f"{prefix}{message}\n" for message in rank_messages(rank, number == 0)]
+    return [f"{prefix}{message}\n" for message in rank_messages(rank, number == 0, dense)]
 
 
 class Cost(NamedTuple):
@@ -131,18 +135,23 @@ def measure(command: list[str]) -> Cost:
     return Cost(seconds, size / (1e6 if sys.platform == "darwin" else 1e3), run.stdout)
 
 
-def compare(folder: Path, megabytes: int) -> None:
+def compare(folder: Path, megabytes: int, dense: bool) -> None:
     """Print one size's figures."""
     log, keys = folder / "large.log", folder / "keys"
-    write_log(log, megabytes)
+    write_log(log, megabytes, dense)
     keys.write_text("\n".join(key_strings()) + "\n")
     grep = measure(["grep", "-c", "-F", "-f", str(keys), str(log)])
     ours = measure([*EFALAUNCH, str(log)])
     result = json.loads(ours.output)
     if result["transport"] != "efa" or len(result["hosts"]) != RANKS // GPUS:
         raise SystemExit("The log was misread, so its time means nothing.")
+    channels = sum(host["gdr_channels"] for host in result["hosts"])
+    lines = int(measure(["grep", "-c", "", str(log)]).output)
+    if channels != int(measure(["grep", "-c", "-F", "/GDRDMA", str(log)]).output):
+        raise SystemExit("The channels were miscounted, so the time means nothing.")
     print(
-        f"{log.stat().st_size / 1e6:,.0f} MB, {int(grep.output):,} lines with a key: "
+        f"{log.stat().st_size / 1e6:,.0f} MB, {channels / lines:.0%} network channels, "
+        f"{int(grep.output):,} lines with a key: "
         f"diagnose {ours.seconds:.2f} s, {ours.megabytes:.0f} MB; grep {grep.seconds:.2f} s; "
         f"ratio {ours.seconds / grep.seconds:.2f}"
     )
@@ -170,7 +179,8 @@ def main(sizes: tuple[int, ...] = (100, 1000)) -> None:
     """Print every figure."""
     with tempfile.TemporaryDirectory() as folder:
         for megabytes in sizes:
-            compare(Path(folder), megabytes)
+            for dense in (False, True):
+                compare(Path(folder), megabytes, dense)
         awkward_inputs(Path(folder))
 
 

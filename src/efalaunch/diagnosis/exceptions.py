@@ -65,7 +65,9 @@ class Tracebacks:
             if match := _FRAME.search(line.text):
                 frame = frame if _LIBRARY.search(match[1]) else f"{match[1]}:{match[2]}"
                 framed = True
-            elif match := _NAMED.search(line.text) or (framed and _unindented(line.text, prefix)):
+            elif match := _NAMED.search(line.text) or (
+                _unindented(line.text, prefix) if framed else None
+            ):
                 break
         else:
             return None

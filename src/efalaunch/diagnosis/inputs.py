@@ -64,7 +64,7 @@ def _read(log: LogFile, in_folder: bool, host: str, collector: Collector) -> Non
         raise NotTextError(f"{log.name} is a pickle.", "")
     if ras.has_json_report(head.replace(b"\0", b"")):
         start = b"".join(_up_to(dump_file.MAX_BYTES, blocks))
-        text = start.decode(encoding_of(head), errors="replace")
+        text = start.decode(encoding_of(head[:65536]), errors="replace")
         data = collector.seen.ras.read_json(text, log.name).encode(errors="replace")
         pieces = (data[at : at + PIECE_BYTES] for at in range(0, len(data), PIECE_BYTES))
         blocks = chain(pieces, blocks)

@@ -157,7 +157,8 @@ def diagnose_logs(
     findings = findings_of(claims, job, settings)
     if hang.headline and findings[0].id != hang.id:
         findings[0] = replace(findings[0], summary=f"{findings[0].summary} {safe(hang.headline)}")
-    versions = (one.nccl_version for one in (*seen.ras.readings, *seen.dumps.values()))
+    versions = [one.nccl_version for one in seen.ras.readings]
+    versions += (dump.nccl_version for dump in seen.dumps.values())
     return Diagnosis(
         [replace(f, unproven=f.id in _NOTHING_TO_JUDGE) for f in findings],
         seen.tables.tables,

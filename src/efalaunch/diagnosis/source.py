@@ -163,9 +163,9 @@ class _Rewound(io.RawIOBase):
 
 def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
     head = next(blocks, b"")
-    codec = encoding_of(head)
+    codec = encoding_of(head[:65536])
     # Stray bytes can look like a byte order mark, but wide text always has NULs.
-    if codec.startswith("utf-8") or b"\0" not in head:
+    if not codec.startswith(("utf-16", "utf-32")) or b"\0" not in head:
         if head := head.removeprefix(codecs.BOM_UTF8):
             yield head
         yield from blocks

@@ -172,28 +172,27 @@ def _nobody(found: ras_stalls.RasStall, job: Job, claims: list[Claim]) -> tuple[
     detail = f"{stall.note} No rank can be named."
     if stall.doubt == "split":
         return detail, _REMEDIES["mismatch"] + f" {_WITH_DUMPS}" * (not job.seen.dumps)
+    network = (
+        "the security group's rules to and from itself"
+        if on_aws(job, claims)
+        else "that the nodes can reach each other"
+    )
+    at_the_start = (
+        f"If this is the first collective across nodes, check {network}. On one node, try "
+        "NCCL_P2P_DISABLE=1: broken peer-to-peer access hangs with no error."
+    )
+    if stall.doubt == "fragment" and job.seen.dumps:
+        return detail, "To settle it, give the dumps of all ranks."
     if stall.doubt == "fragment":
-        return (
-            detail,
-            "To settle it, give the dumps of all ranks." if job.seen.dumps else _WITH_DUMPS,
-        )
+        return detail, f"{_WITH_DUMPS} {at_the_start}"
     faults = [one for one in claims if one.id in _HARDWARE and one.severity == "error"]
     if faults:
         where = f" on {faults[0].host}" * bool(faults[0].host)
         detail += f" The logs show {_HARDWARE[faults[0].id]}{where}, which points to hardware."
     else:
         detail += " That points to a GPU, the network or a hung kernel, not to the order of calls."
-    network = (
-        "the security group's rules to and from itself"
-        if on_aws(job, claims)
-        else "that the nodes can reach each other"
-    )
-    remedy = (
-        "To settle it, add each node's `dmesg` and two RAS reports (`ncclras -v`). If this is the "
-        f"first collective across nodes, check {network}. On one node, try NCCL_P2P_DISABLE=1: "
-        "broken peer-to-peer access hangs with no error."
-    )
-    return detail, remedy
+    settle = "To settle it, add each node's `dmesg` and two RAS reports (`ncclras -v`)."
+    return detail, f"{settle} {at_the_start}"
 
 
 def _named(

@@ -58,7 +58,8 @@ def decode(data: bytes) -> Any:
         raise DumpError(f"holds over {MAX_CONTAINERS:,} lists and dictionaries")
     try:
         if is_pickle(data):
-            return _PlainUnpickler(io.BytesIO(_without_tuples(data))).load()
+            # Without a buffer to peek into, the unpickler reads one opcode at a time.
+            return _PlainUnpickler(io.BufferedReader(io.BytesIO(_without_tuples(data)))).load()
         return json.loads(_text(data))
     except RecursionError:
         raise DumpError(f"is nested over {MAX_DEPTH} deep") from None
@@ -110,7 +111,8 @@ def _without_tuples(data: bytes) -> bytes:
     overflows the interpreter's stack.
     """
     skip = _plain_opcodes().match
-    parts, start, at, tuples = [], 0, 2, 0
+    parts: list[bytes] = []
+    start, at, tuples = 0, 2, 0
     while run := skip(data, at):
         at = run.end()
         opcode = data[at]

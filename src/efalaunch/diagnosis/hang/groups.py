@@ -84,23 +84,9 @@ def groups_of(dumps: Mapping[int, Dump]) -> list[Group]:
         for key, one in dumps[rank].progress.items():
             progress.setdefault(key, {})[rank] = one
     world = world_of(dumps)
+    # Gloo lists no group under its name. Any rank without a dump may then belong to it.
+    unheard = world - dumps.keys()
     return [
-        Group(key, key[1] or _unlisted(key[0], ranks, dumps, world), ranks, dumps)
+        Group(key, key[1] or (world if key[0] == "0" else unheard), ranks, dumps)
         for key, ranks in progress.items()
     ]
-
-
-def _unlisted(
-    name: str, progress: dict[int, Progress], dumps: Mapping[int, Dump], world: frozenset[int]
-) -> frozenset[int]:
-    """The members of a group that no dump lists under its name."""
-    if name == "0":
-        return world
-    # Gloo lists only the group that a rank made last, and gives it no name.
-    last_made = {dumps[rank].members.get("", frozenset()) for rank in progress}
-    newest = all(
-        (len(other.local_id), other.local_id) <= (len(one.local_id), one.local_id)
-        for rank, one in progress.items()
-        for other in dumps[rank].progress.values()
-    )
-    return last_made.pop() if newest and len(last_made) == 1 else frozenset()

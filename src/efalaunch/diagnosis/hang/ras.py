@@ -169,7 +169,8 @@ class RasReports:
 
     def read_json(self, text: str, file: str) -> str:
         """Take the JSON reports out of a text. Returns the rest, with its lines where they were."""
-        rest, done, line = [], 0, 1
+        rest: list[str] = []
+        done, line = 0, 1
         for start, end, document in _documents(text):
             line += text.count("\n", done, start)
             try:
@@ -207,7 +208,7 @@ def _process(rank: dict[str, Any]) -> Process:
 def _from_json(document: dict[str, Any], place: str) -> Reading:
     reading = Reading(str(document.get("timestamp", ""))[:40])
     reading.nccl_version = document.get("nccl_version", "")[:40]
-    everyone = set()
+    everyone: set[Process] = set()
     for entry in document["communicators"]:
         name = entry["hash"][:40].removeprefix("0x").lstrip("0")
         if name in reading.communicators:

@@ -89,7 +89,8 @@ def _uneven(uneven: dict[str, Communicator], rank_of: RankOf, lasting: bool) -> 
         if len(one.levels) == 1
     }
     suspects: dict[tuple[int, ...], Suspect] = {}
-    notes, evidence = [], []
+    notes: list[str] = []
+    evidence: list[str] = []
     for name, one in sorted(uneven.items(), key=lambda item: -item[1].size):
         for operation, levels in one.levels.items():
             low, high = levels[min(levels)], levels[max(levels)]

@@ -44,7 +44,11 @@ def stall_in(lines: WatchdogLines, world: int, hosts: Mapping[int, str]) -> Stal
     for suspect in (suspect for stall in stalls for suspect in stall.suspects):
         named.setdefault(suspect.ranks, suspect)
     heard = [suspect for suspect in named.values() if suspect.kind != "silent"]
-    return Stall(tuple(heard or named.values())) if named else next(iter(stalls), None)
+    if named:
+        return Stall(tuple(heard or named.values()))
+    if lines.timed_out and not stalls:
+        return Stall(note="These lines hold no sequence numbers that can be compared.")
+    return next(iter(stalls), None)
 
 
 def _by_group(lines: WatchdogLines) -> list[Reports]:

@@ -163,9 +163,15 @@ def _roots(waits: list[Wait], dumps: Mapping[int, Dump]) -> tuple[Suspect, ...]:
     blockers = _blockers(waits, dumps)
     found: dict[tuple[Wait, Kind], list[int]] = {}
     waiting: dict[int, list[Wait]] = {}
-    # The call that most ranks stand in explains a suspect best, unless they only queued it.
+    # A suspect is best explained by a call that ranks stand in, and that waits for it alone.
     for wait in sorted(
-        waits, key=lambda w: (w.transfer, blockers[w.waiters[0]] is not w, -len(w.waiters))
+        waits,
+        key=lambda w: (
+            w.transfer,
+            blockers[w.waiters[0]] is not w,
+            len(w.laggards),
+            -len(w.waiters),
+        ),
     ):
         for rank in wait.laggards:
             own = blockers.get(rank)
@@ -187,7 +193,7 @@ def _suspect(
 ) -> Suspect:
     dump = dumps[ranks[0]]
     progress = dump.progress.get(wait.group)
-    own = progress and (progress.pending or progress.last)
+    own = (progress.pending or progress.last) if progress else None
     evidence = (dump.cite(wait.group, own), dumps[wait.waiters[0]].cite(wait.group, wait.call))
     if wait.finished and kind == "stuck":
         deed = f"never finished {wait}, which {plural(wait.finished, 'other rank')} did"
@@ -219,7 +225,8 @@ def _deadlock(waits: list[Wait], dumps: Mapping[int, Dump]) -> Stall | None:
     cycles = [found for wait in starts[:_MOST_WAITS_SEARCHED] if wait in (found := reach(wait))]
     if not cycles:
         return None
-    cycle = sorted(min(cycles, key=len), key=lambda wait: (-len(wait.waiters), wait.waiters))
+    shortest = min(cycles, key=len)
+    cycle = sorted(shortest, key=lambda wait: (-len(wait.waiters), wait.waiters))
     most, *rest = cycle
     evidence = tuple(dumps[w.waiters[0]].cite(w.group, w.call) for w in cycle[:3])
     odd = tuple(rank for rank in most.laggards if blockers.get(rank) in rest)
@@ -256,8 +263,9 @@ def _unexplained(
         return Stall(
             (), f"In the dumps, {note}, and none was read from {rank_list(unheard)}.", evidence
         )
-    if len(dumps) == 1:
-        return Stall((), f"The only dump, of rank {wait.waiters[0]}, stands in {wait}.", evidence)
+    if len(wait.waiters) == 1 and not wait.transfer:
+        note = f"Rank {wait.waiters[0]} stands in {wait}, and no dump of a peer in it was read."
+        return Stall((), note, evidence)
     where = f", at {wait.call.frame}" * bool(wait.call.frame)
     note = f"Every rank of its group ({rank_list(wait.waiters)}) entered {wait}{where}."
     if wait.transfer:

@@ -1,0 +1,223 @@
+import json
+import re
+
+import pytest
+
+from efalaunch.diagnosis.reader import diagnose_logs, read_log
+from efalaunch.diagnosis.signatures import signatures
+from tests.diagnosis.logs import FOOTER, HEADER, host, ids, info, only, rank_list, row, warn
+
+STEPS = "".join(f"step {n} loss 2.5\n" for n in range(5))
+LIMIT = (
+    "slurmstepd: error: *** JOB 7 ON gpu-0 CANCELLED AT 2026-01-02T03:04 DUE TO TIME LIMIT ***\n"
+)
+CLOSED = warn("socketProgress: Connection closed by remote peer gpu-1<4100>")
+TIMEOUT = "[rank0]:[E101] Watchdog caught collective operation timeout\n"
+ROOT_CAUSE = """\
+Root Cause (first observed failure):
+[0]:
+  time      : 2026-01-02_03:04:05
+  host      : gpu-1
+  rank      : 11 (local_rank: 3)
+  exitcode  : 1 (pid: 4100)
+"""
+
+
+def traceback(last="KeyError: 'label'", prefix=""):
+    lines = (
+        "Traceback (most recent call last):",
+        '  File "/job/train.py", line 17, in step',
+        "    raise ValueError(x)",
+        '  File "/v/site-packages/torch/utils/data.py", line 3, in get',
+        last,
+    )
+    return "".join(f"{prefix}{line}\n" for line in lines)
+
+
+@pytest.mark.parametrize("prefix", ["", "[rank11]: ", " 1: [default3]:", "ERROR 01-02 [a.py:9] "])
+@pytest.mark.parametrize("last", ["KeyError: 'label'", "AssertionError", "data.Missing: shard 4"])
+def test_an_exception_after_a_healthy_start(diagnose, prefix, last):
+    result = diagnose(host(0) + host(1) + STEPS + traceback(last, prefix) + CLOSED + ROOT_CAUSE)
+    assert ids(result, "error") == ["program-exception", "peer-exited", "job-died"]
+    assert f"{last} (/job/train.py:17)" in result.findings[0].summary
+    assert "rank 11 on gpu-1 fail first" in result.findings[2].summary
+
+
+def test_the_tracebacks_of_two_ranks_are_told_apart(diagnose):
+    one, other = traceback(prefix="[rank1]: "), traceback("OSError: full", "[rank2]: ")
+    mixed = zip(one.splitlines(keepends=True), other.splitlines(keepends=True), strict=True)
+    summary = diagnose("".join(map("".join, mixed))).findings[0].summary
+    assert re.search("Rank 1 raised KeyError.*Rank 2 raised OSError", summary)
+
+
+def test_a_traceback_that_runs_into_the_next_piece(diagnose):
+    log = "x" * ((1 << 20) - 60) + "\n" + traceback("AssertionError")
+    assert only(diagnose(log), "program-exception").evidence == ("train.log:6: AssertionError",)
+
+
+def test_an_exception_that_was_being_handled_is_not_the_cause(diagnose):
+    between = "\nDuring handling of the above exception, another exception occurred:\n\n"
+    summary = diagnose(traceback() + between + traceback("OSError: full")).findings[0].summary
+    assert ("OSError" in summary, "KeyError" in summary) == (True, False)
+
+
+def test_a_catalogued_exception_is_not_reported_twice(diagnose):
+    assert ids(diagnose(traceback("RuntimeError: CUDA out of memory."))) == ["out-of-memory"]
+
+
+RUN = ':::MLLOG {{"key": "run_{}", "metadata": {{"status": "success"}}}}\n'
+EXITED = "srun: error: gpu-1: task 3: Exited with exit code 1\n"
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        traceback() + STEPS,
+        "Exception ignored in: <function close>\n" + traceback(),
+        "Exception in thread Thread-2:\n" + traceback(),
+        traceback(prefix="[rank0]:W0102 03:04:05 convert_frame.py:9] "),
+        "ValueError: printed by a tool\n",
+        RUN.format("stop") + traceback(prefix="[rank1]: ") + EXITED + LIMIT,
+        EXITED + "[default] worker group successfully finished.\n",
+        "ssh: Could not resolve hostname gpu-1: Name or service not known\n" + host(1),
+    ],
+)
+def test_what_a_job_outlives_is_no_error(diagnose, log):
+    assert diagnose(host() + log).exit_code == 0
+
+
+def test_a_second_run_can_still_die(diagnose):
+    assert diagnose(RUN.format("stop") + RUN.format("start") + EXITED).exit_code == 1
+
+
+@pytest.mark.parametrize(
+    ("log", "order"),
+    [
+        (LIMIT + CLOSED, ["time-limit", "peer-exited"]),
+        (TIMEOUT + LIMIT, ["collective-timeout", "time-limit"]),
+        (TIMEOUT + traceback(), ["collective-timeout", "program-exception"]),
+        (CLOSED + "srun: error: gpu-1: task 3: Killed\n", ["process-killed", "peer-exited"]),
+        (
+            TIMEOUT + "srun: error: gpu-1: task 3: Killed\n",
+            ["collective-timeout", "process-killed"],
+        ),
+        (CLOSED + "srun: error: Node failure on gpu-1\n", ["node-failure", "peer-exited"]),
+        (traceback("KeyboardInterrupt"), ["job-cancelled"]),
+        (traceback("torch.distributed.DistBackendError: new words"), ["job-died"]),
+    ],
+)
+def test_the_cause_comes_before_its_consequences(diagnose, log, order):
+    assert ids(diagnose(log), "error") == order
+
+
+def test_only_the_node_that_failed_is_named(diagnose):
+    log = "slurmstepd: error: *** STEP 7.0 ON gpu-0 CANCELLED AT 03:04 DUE TO NODE FAILURE ***\n"
+    finding = only(diagnose(log + "srun: error: Node failure on gpu-3\n"), "node-failure")
+    assert (finding.nodes, finding.blames) == (("gpu-3",), True)
+    log = "ORTE has lost communication with a remote daemon.\n\n"
+    log += "  HNP daemon   : [[1,0],0] on node gpu-0\n  Remote daemon: [[1,0],2] on node gpu-2\n"
+    assert only(diagnose(log), "node-failure").nodes == ("gpu-2",)
+
+
+def test_every_detail_is_filled_in_by_its_own_groups():
+    for one in signatures():
+        assert set(re.findall(r"{(\w+)}", one.detail)) <= set(re.compile(one.capture).groupindex)
+        if one.capture and not one.reach and "pmix" not in one.key:
+            assert re.search(one.capture, one.sample), one.key
+
+
+def test_the_acceptance_reader_leaves_the_ending_to_the_run(tmp_path):
+    (tmp_path / "a.log").write_text(host() + traceback() + LIMIT + EXITED)
+    assert read_log(tmp_path / "a.log", "node-1").findings == []
+
+
+def test_runs_side_by_side_are_not_one_job_but_runs_in_turn_are_fine(diagnose):
+    start = "# nThread 1 nGpus 8\n"
+    first, second = rank_list(1), rank_list(1).replace("gpu-0", "gpu-1")
+    table = HEADER + row(1 << 30, 470) + FOOTER
+    for log in (start * 2 + first + second + table * 2, start + first + start + second + table * 2):
+        assert only(diagnose(log), "separate-runs").nodes == ("gpu-0", "gpu-1")
+    assert ids(diagnose(start + first + table + start + second + table)) == []
+
+
+@pytest.mark.parametrize(
+    ("log", "id"),
+    [
+        ("RuntimeError: CUDA error: uncorrectable\n  ECC error encountered\n", "gpu-ecc"),
+        ("Error 802: the call says system not yet ini\ntialized\n", "fabric-manager"),
+        (warn("NET/OFI Couldn't make a queue.") + "RC: -12, ERROR: no\n", "memory-registration"),
+    ],
+)
+def test_a_wrapped_message(diagnose, log, id):
+    assert only(diagnose("step\n" + log), id).evidence[0].startswith("train.log:2: ")
+
+
+def test_a_plugin_that_is_there_is_not_to_be_installed(diagnose):
+    reason = "libnccl-net.so: libfabric.so.1: cannot open shared object file"
+    failed = host(1, sockets=True) + info(f"NET/Plugin: {reason}", 1)
+    finding = only(diagnose(failed), "plugin-missing")
+    assert (reason in finding.summary, "ldd" in finding.remedy) == (True, True)
+    assert "Install" not in only(diagnose(host(0) + host(1, sockets=True)), "plugin-missing").remedy
+    assert "Install" in only(diagnose(host(1, sockets=True)), "plugin-missing").remedy
+
+
+def test_info_is_not_advised_where_it_is_on(diagnose):
+    failure = "ncclInternalError: Internal check failed.\n"
+    assert "NCCL_DEBUG=INFO" in diagnose(failure).findings[0].remedy
+    for log in (
+        host() + failure + warn("NET/OFI aws-ofi-nccl initialization failed"),
+        host() + failure,
+        "+ export NCCL_DEBUG=INFO\nstarting\n",
+        "ssh: connect to host gpu-1 port 22: Connection refused\n",
+    ):
+        findings = diagnose(log).findings
+        assert findings
+        assert not any("NCCL_DEBUG=INFO" in finding.remedy for finding in findings)
+
+
+def test_a_runs_own_nccl_log_is_no_hang(tmp_path):
+    (tmp_path / "all_reduce.nccl.log").write_text(host(nodes=1))
+    assert diagnose_logs([tmp_path]).findings == []
+
+
+def test_no_secret_is_shown(diagnose):
+    secrets = "WANDB_API_KEY=hush1 HF_TOKEN=hush2 https://me:hush3@host/x --hf-token hush4"
+    log = f"+ NCCL_ALGO=Ring {secrets}\n" + traceback(f"OSError: {secrets}")
+    log += f"['x'] {secrets} exits with return code = 1\n" + warn(f"{'x' * 550} {secrets}")
+    log += f"terminate called after throwing\n  what():  {secrets}\n"
+    result = diagnose(log, env="NCCL_TOPO_FILE=https://me:hush5@host/x\n")
+    assert {"program-exception", "setting-harmful"} <= set(ids(result))
+    assert "hush" not in json.dumps(result.to_json())
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "export NCCL_NET=Socket; torchrun train.py",
+        "NCCL_NET=Socket torchrun train.py NCCL_ALGO=Ring",
+        "cd /job && A='b c' NCCL_NET=Socket python train.py",
+        "A=1; NCCL_NET=Socket; python train.py",
+        "mpirun -x NCCL_NET=Socket -np 16 all_reduce_perf",
+    ],
+)
+def test_assignments_in_a_line_of_shell(diagnose, line):
+    (finding,) = diagnose(env=line).findings
+    assert finding.evidence == ("settings:1: NCCL_NET=Socket",)
+
+
+def test_a_topology_file_with_some_of_the_gpus(diagnose):
+    env = "NCCL_TOPO_FILE=/opt/aws-ofi-nccl/p4d-24xl-topo.xml\nCUDA_VISIBLE_DEVICES={}\n"
+    assert "leaves 2 GPUs" in diagnose(env=env.format("2,3")).findings[0].summary
+    assert "leaves" not in diagnose(env=env.format("0,1,2,3,4,5,6,7")).findings[0].summary
+
+
+def test_real_job_logs(shared):
+    folder = shared / "cases" / "job-logs"
+    for case in json.loads((folder / "expected.json").read_text()):
+        result, expect = diagnose_logs([folder / case["file"]]), case["expect"]
+        errors, ranks = ids(result, "error"), [culprit.rank for culprit in result.culprits]
+        assert set(expect.get("findings", [])) <= set(ids(result)), case["file"]
+        assert not errors if expect.get("healthy") else errors or "any_error" not in expect
+        assert ranks == expect.get("culprits", ranks), case["file"]
+        words = " ".join(f"{f.summary} {f.remedy} {f.nodes}" for f in result.findings)
+        assert re.search(expect.get("says", ""), words), case["file"]
