@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from efalaunch.api.ami import ami as ami
     from efalaunch.api.capacity import Capacity as Capacity
     from efalaunch.api.capacity import capacity as capacity
+    from efalaunch.api.diagnose import diagnose as diagnose
     from efalaunch.api.down import Downed as Downed
     from efalaunch.api.down import down as down
     from efalaunch.api.exec import ExecResult as ExecResult
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
     from efalaunch.api.launch import accept as accept
     from efalaunch.api.launch import preview as preview
     from efalaunch.api.launch import up as up
-    from efalaunch.api.logs import diagnose as diagnose
     from efalaunch.api.ls import Listing as Listing
     from efalaunch.api.ls import ls as ls
     from efalaunch.api.report import rejudge as rejudge

@@ -88,13 +88,23 @@ def test_a_rank_that_waits_in_another_group_passes_the_blame_on(diagnose):
     [
         all_but([]),
         timeout(3),
+        all_but([1], 5),
         timeout(0) + timeout(7),
         all_but([5]).replace("out.\n", "out. [repeated 2x across cluster]\n"),
         all_but([5]) + "[rank5]:[E101] [Rank 5] Some NCCL operations have failed or timed out.\n",
         "".join(timeout(r, 9 + r, "SEND") for r in range(4)),
         "".join(timeout(r, 9 + r // 6, group=2, local=r % 2, wording="2.3") for r in range(8)),
     ],
-    ids=["level", "one rank", "two of many", "Ray", "garbled", "transfers", "groups of one id"],
+    ids=[
+        "level",
+        "one rank",
+        "cut off",
+        "two of many",
+        "Ray",
+        "garbled",
+        "transfers",
+        "groups of one id",
+    ],
 )
 def test_nobody_is_named_without_grounds(diagnose, log):
     result = diagnose(log)

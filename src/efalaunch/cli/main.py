@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from efalaunch.cli import commands, diagnose, infra
+from efalaunch.cli import commands, infra
 from efalaunch.cli.declare import Command, declare
 from efalaunch.cli.streams import protect_streams
 from efalaunch.model.version import __version__
@@ -17,7 +17,7 @@ _FIRST = ("accept", "up", "verify", "report", "diagnose", "ls", "status", "down"
 
 
 def _find_commands() -> dict[str, Command]:
-    found: dict[str, Command] = {"diagnose": diagnose.diagnose}
+    found: dict[str, Command] = {}
     for module in pkgutil.iter_modules(commands.__path__):
         function = getattr(import_module(f"{commands.__name__}.{module.name}"), module.name)
         found[module.name.replace("_", "-")] = function

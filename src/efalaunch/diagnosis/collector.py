@@ -43,7 +43,7 @@ _JUST_STARTED = re.compile("Init COMPLETE|Launch mode|Init timings|Connected all
 _LAST_LINES = 200
 _PROGRESS = re.compile(
     rb"(?i)\b(?:loss|step|iter(?:ation)?|epoch)\b['\":= \[]{1,6}\d|it/s|s/it|MLLOG|HTTP/1.1. 200"
-    rb"|busbw|throughput"
+    rb"|busbw|throughput|Out of bounds values|Avg bus bandwidth"
 )
 
 

@@ -43,7 +43,7 @@ def _claim(death: Death, job: Job) -> Claim:
     what = what[:_MAX_TEXT] + "..." * (len(what) > _MAX_TEXT)
     where = f" ({death.frame})" * bool(death.frame)
     detail = "" if "ChildFailed" in death.name else f"{who} raised {what.rstrip('.')}{where}."
-    survived = not death.uncaught and file_of(death.order) in job.seen.went_on
+    survived = not death.uncaught and _went_on(death.order, job)
     lines = ((death.order, death.line),)
     severity: Severity = "warning" if survived else "error"
     return Claim(id, severity, host, lines, death.count, detail, rank=death.rank)
@@ -62,12 +62,24 @@ def outlived(claims: list[Claim], job: Job) -> list[Claim]:
         if not causes()[one.id].about_job or one.id == "separate-runs":
             return False
         # A launcher may try ssh again, and a script may run a tool that fails.
-        started = one.id == "launch-failed" and (
-            last < seen.last_init or file_of(last) in seen.went_on
-        )
+        started = one.id in ("launch-failed", "mpi-failed") and _went_on(last, job)
         return started or seen.run_closed or last < seen.finished_at
 
-    return [replace(one, severity="warning") if harmless(one) else one for one in claims]
+    claims = [replace(one, severity="warning") if harmless(one) else one for one in claims]
+    if any(one.id == "launch-failed" and one.severity == "error" for one in claims):
+        # mpirun says that it lost a daemon even of one that it never started.
+        claims = [one for one in claims if not _lost_daemon(one)]
+    return claims
+
+
+def _lost_daemon(one: Claim) -> bool:
+    return one.id == "node-failure" and bool(one.signature and one.signature.source == "Open MPI")
+
+
+def _went_on(order: int, job: Job) -> bool:
+    """Whether the log shows the job at work after this place in it."""
+    started = order < job.seen.last_init and file_of(order) == file_of(job.seen.last_init)
+    return started or file_of(order) in job.seen.went_on
 
 
 def _separate_runs(tables: list[Table]) -> Iterator[Claim]:

@@ -26,6 +26,7 @@ _SURVIVED = re.compile(
     r"|never retrieved"
     r"|(?i:\bwarn(?:ing)?\b|retrying|ignoring)[^\n]*(?i:error|exception|fail|traceback)[^\n]*:\s*$"
 )
+_LABEL = re.compile(r"(?: *\d{1,7}: |\[\d+,\d+\]<stderr>: ?|\[default\d+\]:)?")
 _WARNING = re.compile(r"\bWARN(?:ING)?\b|\bDEBUG\b|(?:^|[\[\]: ])W\d{4} ")
 
 
@@ -91,7 +92,10 @@ class Tracebacks:
         self._read.add(message.line)
         rank, before = torch_rank(message.text), message.preceding(4)
         tagged = message.text[: match.start(1)].rstrip().endswith(f"[rank{rank}]:")
-        if (tagged or _FRAME.search(before)) and not _WARNING.search(message.text[: match.start()]):
+        alone = _LABEL.fullmatch(message.text, 0, match.start(1)) and match[1] != "Error"
+        if (tagged or alone or _FRAME.search(before)) and not _WARNING.search(
+            message.text[: match.start()]
+        ):
             return Raised(match[1], (match[2] or "").strip(), message, rank, tagged)
         return None
 

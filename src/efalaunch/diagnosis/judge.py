@@ -16,6 +16,10 @@ _MAX_EVIDENCE = 3
 _TOLD_ONCE = ("job-died", "process-killed", "process-crashed", "nvshmem-failed", "deepep-failed")
 #: What peers log, sooner than the launcher does, when a process dies.
 _ECHOES = ("peer-exited", "peer-unreachable")
+_OFTEN_FATAL = (
+    "memory-registration", "out-of-memory", "network-error", "nvshmem-failed", "deepep-failed",
+    "mpi-failed",
+)  # fmt: skip
 
 Groups = dict[tuple[str, Severity], list[Claim]]
 
@@ -29,6 +33,7 @@ def findings_of(claims: Iterable[Claim], job: Job, others: Iterable[Finding] = (
     for one in claims:
         groups.setdefault((one.id, one.severity), []).append(one)
     _fold_milder(groups)
+    _promote_before_death(groups)
     stages = _stages(groups)
     _drop_explained(groups, stages)
     _promote_first_warning(groups)
@@ -42,6 +47,19 @@ def findings_of(claims: Iterable[Claim], job: Job, others: Iterable[Finding] = (
             STAGES.index(stages.get(f.id, causes()[f.id].stage)),
         ),
     )
+
+
+def _promote_before_death(groups: Groups) -> None:
+    """If nothing explains a death, a library's warning before it is the likeliest cause."""
+    if [id for id, severity in groups if severity == "error"] != ["job-died"]:
+        return
+    died = min(map(_first_seen, groups["job-died", "error"]))
+    for id in _OFTEN_FATAL:
+        if min(map(_first_seen, groups.get((id, "warning"), [])), default=died) < died:
+            groups[id, "error"] = [
+                replace(c, severity="error") for c in groups.pop((id, "warning"))
+            ]
+            return
 
 
 def _stages(groups: Groups) -> dict[str, str]:
@@ -63,8 +81,12 @@ def _stages(groups: Groups) -> dict[str, str]:
             and file_of(seen) == file_of(first)
             and causes()[other].stage not in ("set-up", "fallback")
         }
+        # Launchers announce the end of a job before its reason, unless a task's exit is the reason.
+        exits = (_first_seen(one) for one in groups.get(("job-died", "error"), []) if one.detail)
+        if id != "job-cancelled" or min(exits, default=LAST) > first:
+            earlier.discard("job-died")
         if id not in ("time-limit", "job-cancelled"):
-            earlier -= {*_ECHOES, "job-died"}
+            earlier -= set(_ECHOES)
         if earlier:
             stages[id] = "ending"
     return stages

@@ -10,10 +10,10 @@ from typing import Any
 from efalaunch.diagnosis.citation import safe
 from efalaunch.diagnosis.claims import claims_of
 from efalaunch.diagnosis.collector import Collector
+from efalaunch.diagnosis.culprits import Culprit, hang_of
 from efalaunch.diagnosis.deaths import deaths_of, outlived
 from efalaunch.diagnosis.env_file import read_env_file
 from efalaunch.diagnosis.expectations import judge_against
-from efalaunch.diagnosis.hang.culprits import Culprit, hang_of
 from efalaunch.diagnosis.hosts import HostEvidence
 from efalaunch.diagnosis.inputs import read_all
 from efalaunch.diagnosis.job import Claim, Job, claim

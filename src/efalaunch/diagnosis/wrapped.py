@@ -8,7 +8,8 @@ from efalaunch.diagnosis.origin import STAMP
 
 #: How a line of its own starts: a tag, a time, a heading, a stack frame or a name and a colon.
 _NEW_LINE = re.compile(
-    r"\s*(?:$|\[|\(\w+ pid=|[#$>+] |\*\*|==|--|\d+: |\d\d:\d\d:|\d{4}-\d\d-|[EWIF]\d{4} |frame #|File \"|Traceback"
+    r"\s*(?:$|\[|\(\w+ pid=|[#$>+] |\*\*|==|--|\d+: "
+    r"|\d\d:\d\d:|\d{4}-\d\d-|[EWIF]\d{4} |frame #|File \"|Traceback"
     r"|(?:srun|slurmstepd|libfabric|ssh):|NCCL (?:INFO|WARN)|[\w.]+(?:Error|Exception): )"
 )
 _SHORTEST = 20

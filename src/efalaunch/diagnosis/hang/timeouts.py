@@ -143,10 +143,12 @@ def _level(
     members, complete = _members(reports, world)
     unheard = [rank for rank in members if rank not in reports]
     silent = [rank for rank in unheard if rank not in busy]
-    if silent and not lines.incomplete and _stands_out(silent, len(members), hosts):
+    # With no word on the group's size, an odd one means that its last ranks are silent too.
+    whole = complete or len(members) % 2 == 0
+    if silent and whole and not lines.incomplete and _stands_out(silent, len(members), hosts):
         deed = f"reported no time-out and probably never entered {call}"
         return Stall((Suspect(tuple(silent), "silent", deed, len(waiting), evidence),))
-    if not unheard and len(waiting) > 1 and (complete or len(waiting) % 2 == 0):
+    if not unheard and len(waiting) > 1 and whole:
         which = "Every rank" if complete else "Every rank that reports"
         return Stall((), f"{which} ({rank_list(waiting)}) entered {call}.", evidence, "level")
     note = f"The log shows {rank_list(waiting)} in {call}"

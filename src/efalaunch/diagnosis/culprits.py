@@ -6,10 +6,10 @@ from typing import Any, Literal
 from efalaunch.diagnosis.citation import safe
 from efalaunch.diagnosis.hang import ras_stalls, timeouts, waiting
 from efalaunch.diagnosis.hang.groups import groups_of, world_of
-from efalaunch.diagnosis.hang.places import Places
 from efalaunch.diagnosis.hang.stall import Kind, Stall, Suspect, rank_list
 from efalaunch.diagnosis.job import Claim, Job, claim
 from efalaunch.diagnosis.observations import UNNAMED
+from efalaunch.diagnosis.places import Places
 from efalaunch.diagnosis.remedies import on_aws
 from efalaunch.util.text import name_list, plural
 
