@@ -4,6 +4,7 @@ from efalaunch.sim.account.errors import RefusalError, require
 from efalaunch.sim.account.gateway import HOLD_SECONDS, Gateway, Hold
 from efalaunch.sim.account.ledger import ledger
 from efalaunch.sim.account.quotas import QUOTAS
+from efalaunch.sim.account.strikes import strike_running
 from efalaunch.sim.account.wire import Json
 from efalaunch.sim.faults import parse_fault
 
@@ -20,6 +21,7 @@ def control(gateway: Gateway, command: str, arguments: Json) -> Json:
         return {"action": hold.action if hold else None}
     with gateway.account.lock:
         _change(gateway, command, arguments)
+    gateway.account.flush()
     return {}
 
 
@@ -30,6 +32,8 @@ def _change(gateway: Gateway, command: str, arguments: Json) -> None:
         account.faults = added if arguments.get("clear") else [*account.faults, *added]
         account.spent_faults -= {fault.kind for fault in added}
         gateway.apply_faults()
+        if arguments.get("running"):
+            strike_running(account, added, cure=bool(arguments.get("clear")))
     elif command == "deny":
         gateway.denied = list(arguments["actions"])
     elif command == "operator-policy":
