@@ -90,6 +90,12 @@ def test_the_block_alone_says_what_to_launch_and_its_address_is_the_zones(accoun
     assert addresses(account) == []
 
 
+def test_a_type_that_is_not_sold_in_blocks_is_refused_with_the_next_step(account):
+    with pytest.raises(UsageError, match="not supported for Capacity Blocks") as refusal:
+        capacity(type="g5.8xlarge", count=2)
+    assert "Check --type" in refusal.value.remedy
+
+
 def test_the_stacks_local_zone_is_used_only_when_named(account, block):
     assert ATLANTA not in {p.zone for p in account.plan(B300).placements}
     assert [p.border_group for p in account.plan(B300, zone=ATLANTA).placements] == [POOL]

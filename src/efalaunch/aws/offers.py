@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from efalaunch.aws.errors import translated
+from efalaunch.aws.errors import error_code, translated
 from efalaunch.aws.session import Aws
+from efalaunch.errors import UsageError
 from efalaunch.model.capacity import CapacityOptions
 from efalaunch.model.options import require
 
@@ -91,9 +92,15 @@ def _contents(type_name: str, count: int) -> dict[str, Any]:
 
 def find_offers(aws: Aws, request: Mapping[str, Any]) -> list[Offer]:
     """The soonest first, and of those the cheapest."""
-    with translated("looking for Capacity Blocks"):
-        pages = aws.ec2.get_paginator("describe_capacity_block_offerings").paginate(**request)
-        offers = [parse_offer(item) for page in pages for item in page["CapacityBlockOfferings"]]
+    try:
+        with translated("looking for Capacity Blocks"):
+            pages = aws.ec2.get_paginator("describe_capacity_block_offerings").paginate(**request)
+            offers = [parse_offer(i) for page in pages for i in page["CapacityBlockOfferings"]]
+    except UsageError as error:
+        if not error_code(error).startswith("Invalid") or error.remedy:
+            raise
+        remedy = "Check --type, --count and the dates. Only P and Trn types are sold in blocks."
+        raise UsageError(error.message, remedy) from error
     return sorted(offers, key=lambda offer: (offer.starts_at, offer.fee or 0, offer.zone))
 
 
