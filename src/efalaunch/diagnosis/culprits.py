@@ -99,7 +99,8 @@ def hang_of(job: Job, claims: list[Claim]) -> Hang:
     found: list[ras_stalls.RasStall] = []
     extra = []
     if seen.dumps:
-        if stall := waiting.stall_in(seen.dumps, frozenset(seen.damaged_dumps)):
+        damaged = frozenset(seen.damaged_dumps)
+        if not seen.moved and (stall := waiting.stall_in(seen.dumps, damaged)):
             differ = stall.doubt == "split" or any(s.kind == "mismatch" for s in stall.suspects)
             id = "collective-mismatch" if differ and not timed_out else "collective-timeout"
             found.append(ras_stalls.RasStall(id, stall, lasting=True))
@@ -138,7 +139,7 @@ def _inconclusive(job: Job) -> list[Claim]:
     dumps = job.seen.dumps
     if not any(dump.entries or dump.idle for dump in dumps.values()):
         detail = "They hold no entries."
-    elif any(group.moving for group in groups_of(dumps)):
+    elif job.seen.moved or any(group.moving for group in groups_of(dumps)):
         detail = "They were taken at different moments of a job that was still moving."
     elif lacking := world_of(dumps) - dumps.keys():
         detail = (

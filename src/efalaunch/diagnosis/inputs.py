@@ -80,6 +80,8 @@ def _up_to(size: int, blocks: Iterator[bytes]) -> Iterator[bytes]:
 def _keep(dump: dumps.Dump, seen: Observations) -> None:
     """Of several dumps of one rank, the latest counts."""
     earlier = seen.dumps.get(dump.rank)
+    # The two readings of one collection are of one job, which other files need not be.
+    seen.moved |= seen.collected and earlier is not None and earlier.time != dump.time
     if earlier is None or dump.time > earlier.time:
         seen.dumps[dump.rank] = dump
 

@@ -163,6 +163,8 @@ class Observations:
         self.damaged_dumps: set[int] = set()
         #: The input is a folder that was collected from a cluster.
         self.collected = False
+        #: A rank made further calls between its two readings.
+        self.moved = False
         self.deaths: dict[tuple[Author, str], Death] = {}
         #: The files that end in progress, after their last sign of trouble.
         self.went_on: set[int] = set()

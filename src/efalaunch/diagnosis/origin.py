@@ -16,6 +16,8 @@ _HOST_PREFIXES = (
     re.compile(rf"\d\d:\d\d:\d\d\S{{0,16}} {_NAME} [\w.-]{{1,40}}(?:\[\d+\])?: "),  # syslog
     re.compile(rf"srun: error: {_NAME}: task"),
     re.compile(r"\[([A-Za-z][\w.-]{0,62}):\d{4,10}\] "),  # Open MPI
+    re.compile(rf"mpi/pmix\w*: \w+: {_NAME} \[\d+\]: "),
+    re.compile(rf"error: {_NAME} \[\d+\] pmixp_"),
     re.compile(r"pid=\d+, ip=([\d.]{7,15})\)"),  # Ray
     re.compile(r"^(\d+\.\d+\.\d+\.\d+|[a-z][\w.-]{0,60}\d[a-z]?): "),  # pdsh
 )

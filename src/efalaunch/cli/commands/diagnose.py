@@ -11,7 +11,9 @@ import typer
 
 import efalaunch
 from efalaunch.cli.output import SEVERITY_STYLES, Output, table
+from efalaunch.cli.progress import Status
 from efalaunch.model.findings import Finding
+from efalaunch.model.options import AccessOptions, AwsOptions
 from efalaunch.util.text import name_list, plural, printable
 
 if TYPE_CHECKING:
@@ -25,12 +27,14 @@ _INDENT = "    "
 
 
 def diagnose(
+    aws: AwsOptions,
+    access: AccessOptions,
     output: Output,
     logs: Annotated[
         list[Path] | None,
         typer.Argument(
             metavar="LOG...",
-            help="Files, plain or compressed; folders; or - for standard input.",
+            help="Logs, dumps and RAS reports, plain or compressed; folders; or - for a pipe.",
             readable=False,
         ),
     ] = None,
@@ -48,16 +52,44 @@ def diagnose(
             help="Also check these settings: `env` output, nccl.conf, JSON or a Dockerfile.",
         ),
     ] = None,
+    cluster: Annotated[
+        str | None,
+        typer.Option(
+            "--cluster", metavar="NAME", help="First collect evidence from this cluster's hung job."
+        ),
+    ] = None,
+    save: Annotated[
+        Path | None,
+        typer.Option(
+            "--save",
+            metavar="DIR",
+            help="Keep that evidence here. Default: a new folder in ./efalaunch-runs.",
+        ),
+    ] = None,
+    wait: Annotated[
+        float, typer.Option("--wait", metavar="SECONDS", help="Time between its two readings.")
+    ] = 10,
 ) -> int:
-    """Explain an NCCL, nccl-tests or PyTorch log. Needs no AWS account.
+    """Say why a job hung, died or is slow, from its logs and dumps.
 
-    Exits 1 if it finds an error, and 3 if it recognises nothing.
+    Exits 1 if it finds an error, and 3 if it recognises nothing. Only --cluster needs AWS.
 
     Example:
       efalaunch diagnose train.log
       kubectl logs trainer-0 | efalaunch diagnose --type p5.48xlarge -
+      efalaunch diagnose --cluster train
     """
-    result = efalaunch.diagnose(*logs or [], type=type, env=env)
+    result = efalaunch.diagnose(
+        *logs or [],
+        type=type,
+        env=env,
+        cluster=cluster,
+        save=save,
+        wait=wait,
+        access=access,
+        aws=aws,
+        progress=Status(announce=True) if cluster else None,
+    )
     output.emit(result.to_json() if output.wants_json else None, lambda: _text(result))
     return result.exit_code
 
