@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from efalaunch.api.down import down as down
     from efalaunch.api.exec import ExecResult as ExecResult
     from efalaunch.api.exec import exec as exec
+    from efalaunch.api.health import health as health
+    from efalaunch.api.health import watch_health as watch_health
     from efalaunch.api.hostfile import Hostfile as Hostfile
     from efalaunch.api.hostfile import hostfile as hostfile
     from efalaunch.api.infra import Infra as Infra
@@ -54,6 +56,8 @@ if TYPE_CHECKING:
     from efalaunch.model.cluster import Cluster as Cluster
     from efalaunch.model.cluster import Node as Node
     from efalaunch.model.findings import Finding as Finding
+    from efalaunch.model.health import HealthOptions as HealthOptions
+    from efalaunch.model.health import WatchOptions as WatchOptions
     from efalaunch.model.options import AccessOptions as AccessOptions
     from efalaunch.model.options import AwsOptions as AwsOptions
     from efalaunch.model.options import JudgeOptions as JudgeOptions
@@ -62,6 +66,7 @@ if TYPE_CHECKING:
     from efalaunch.model.options import VerifyOptions as VerifyOptions
     from efalaunch.model.progress import Progress as Progress
     from efalaunch.model.version import __version__ as __version__
+    from efalaunch.monitor.result import Health as Health
 
 if not TYPE_CHECKING:
     _HOMES = {

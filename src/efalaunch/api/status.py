@@ -1,14 +1,17 @@
 """`status`: one cluster and its nodes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from efalaunch.api.account import open_account
 from efalaunch.cluster.lifecycle.blocks import with_block_ends
-from efalaunch.cluster.lifecycle.inventory import find_cluster
+from efalaunch.cluster.lifecycle.inventory import find_cluster_and_instances
 from efalaunch.cluster.lifecycle.listing import describe_cluster, state_of
+from efalaunch.cluster.lifecycle.verdicts import node_verdicts
 from efalaunch.model.cluster import Cluster, Node
+from efalaunch.model.health import LastVerdict
 from efalaunch.model.options import AwsOptions
 
 
@@ -18,6 +21,8 @@ class ClusterStatus:
 
     cluster: Cluster
     read_at: datetime
+    #: The last verdict on each node, by name.
+    health: Mapping[str, LastVerdict]
 
     @property
     def state(self) -> str:
@@ -31,11 +36,17 @@ class ClusterStatus:
 
     def to_json(self) -> dict[str, Any]:
         """The published form."""
-        return describe_cluster(self.cluster, self.read_at)
+        document = describe_cluster(self.cluster, self.read_at)
+        for node in document["nodes"]:
+            verdict = self.health[node["name"]]
+            node["health"], node["health_causes"] = verdict.health, list(verdict.causes)
+            node["health_since"] = verdict.since.isoformat() if verdict.since else None
+        return document
 
 
 def status(name: str | None = None, *, aws: AwsOptions | None = None) -> ClusterStatus:
     """Show the cluster of this name, or the only one, and each of its nodes."""
     account = open_account(aws)
-    (cluster,) = with_block_ends(account, [find_cluster(account, name)])
-    return ClusterStatus(cluster, account.clock.now())
+    cluster, instances = find_cluster_and_instances(account, name)
+    (cluster,) = with_block_ends(account, [cluster])
+    return ClusterStatus(cluster, account.clock.now(), node_verdicts(cluster, instances))

@@ -1,7 +1,9 @@
 """The probe: one script that reads all that the node checks need, and the facts it yields."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from efalaunch.checks.catalog import (
     clock,
@@ -19,7 +21,7 @@ from efalaunch.checks.catalog import (
     xid,
 )
 from efalaunch.checks.check import readings_of
-from efalaunch.checks.readings import Answers, longest_wait, script_for
+from efalaunch.checks.readings import Answers, Reading, longest_wait, script_for
 from efalaunch.model.hardware import Hardware
 from efalaunch.model.record import Gpu
 from efalaunch.model.toolchain import Toolchain
@@ -90,9 +92,9 @@ def probe_script(limit: int | None = None) -> str:
     return script_for("probe the node", READINGS, limit)
 
 
-def parse_probe(text: str) -> NodeFacts:
+def parse_probe(text: str, readings: Iterable[Reading[Any]] = READINGS) -> NodeFacts:
     """Read the script's output. Whatever is missing or malformed becomes unknown."""
-    answers = Answers(text, READINGS)
+    answers = Answers(text, readings)
     inventory, machine = answers.get(gpus.INVENTORY), answers.get(host.HOST)
     devices = answers.get(efa.DEVICES)
     cards = inventory.cards if inventory else ()

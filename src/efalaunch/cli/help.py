@@ -12,6 +12,8 @@ HEADINGS = {
     "TargetOptions": "Someone else's cluster",
     "JudgeOptions": "Judging",
     "VerifyOptions": "Tests",
+    "HealthOptions": "What to judge, and whom to tell",
+    "WatchOptions": "Watching",
     "AccessOptions": "Reaching the nodes",
     "AwsOptions": "AWS account",
     "Output": "Output",

@@ -31,8 +31,11 @@ def waivable_ids() -> set[str]:
     return {*ids, *jobs.FINDING_IDS, *nodes.FINDING_IDS, *_BASELINE_IDS, *causes()} - NEVER_WAIVED
 
 
-def parse_waivers(given: Iterable[str]) -> list[str]:
-    """The ids that --waive names. A slip is refused, since it could cost a cluster."""
+def parse_waivers(given: Iterable[str], also: Collection[str] = ()) -> list[str]:
+    """The ids that --waive names. A slip is refused, since it could cost a cluster.
+
+    `also` has the ids that the command has beyond those of a run.
+    """
     words = (word for text in given for word in text.replace(",", " ").split())
     ids = list(dict.fromkeys(word.lower().replace("_", "-") for word in words))
     for id in ids:
@@ -41,7 +44,7 @@ def parse_waivers(given: Iterable[str]) -> list[str]:
                 f"{id} cannot be waived: a pass needs proof of EFA and right results.",
                 "Leave it out, and mend its cause.",
             )
-        if id not in (known := waivable_ids()):
+        if id not in (known := {*waivable_ids(), *also}):
             near = get_close_matches(id[:100], known, n=1)
             raise UsageError(
                 f"--waive {id[:60]!r} is not the id of a finding that can be waived.",

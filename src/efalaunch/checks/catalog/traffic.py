@@ -17,7 +17,7 @@ LOW_SHARE = 1 / 3
 #: Retransmitting is how EFA balances paths, so only an outlier above this share is reported.
 RETRANSMIT_SHARE = 0.01
 
-_TROUBLE = (
+TROUBLE = (
     "rx_drops",
     "retrans_timeout_events",
     "rdma_read_wr_err",
@@ -101,11 +101,11 @@ def _judge_errors(node: Subject) -> Iterator[Finding]:
     grown = [
         (name, counter, counts[counter])
         for name, counts in _growth(node).items()
-        for counter in _TROUBLE
+        for counter in TROUBLE
         if counts.get(counter)
     ]
     if grown:
-        counters = name_list(dict.fromkeys(counter for _, counter, _ in grown), len(_TROUBLE))
+        counters = name_list(dict.fromkeys(counter for _, counter, _ in grown), len(TROUBLE))
         finding = warning(
             "efa-errors",
             f"EFA error counters grew during the tests: {counters}.",
@@ -141,7 +141,7 @@ ERRORS = Check(
     (DEVICES,),
     _judge_errors,
     {
-        "efa-errors": f"Warning: growth in {', '.join(f'`{name}`' for name in _TROUBLE)}, of "
+        "efa-errors": f"Warning: growth in {', '.join(f'`{name}`' for name in TROUBLE)}, of "
         "those that the driver has.",
         "efa-retransmits": f"Warning: over {RETRANSMIT_SHARE:.0%} of packets sent again, and ten "
         "times the median node's share.",

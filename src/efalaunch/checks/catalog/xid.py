@@ -27,12 +27,14 @@ _UNREAD = "unread"
 _NO_ACCESS = 77
 
 # Ubuntu lets only root run dmesg, and journalctl prints nothing, successfully, for a user who may
-# not read the journal. Repeats are counted on the node, so that thousands of harmless lines cannot
-# crowd out a fatal one. Fatal lines are counted apart from others with the same number.
-_COMMAND = rf"""
+# not read the journal.
+READ_LOG = f"""
 {{ log=$(dmesg) && [ -n "$log" ]; }} 2>/dev/null ||
   {{ log=$(sudo -n dmesg) && [ -n "$log" ]; }} 2>/dev/null ||
-  {{ log=$(journalctl -k -q --no-pager) && [ -n "$log" ]; }} 2>/dev/null || exit {_NO_ACCESS}
+  {{ log=$(journalctl -k -q --no-pager) && [ -n "$log" ]; }} 2>/dev/null || exit {_NO_ACCESS}"""
+# Repeats are counted on the node, so that thousands of harmless lines cannot crowd out a fatal one.
+# Fatal lines are counted apart from others with the same number.
+_COMMAND = rf"""{READ_LOG}
 case $log in *Xid*|*'fallen off the bus'*) ;; *) exit 0 ;; esac
 printf '%s\n' "$log" | awk '
   {{ key = "" }}
@@ -83,9 +85,14 @@ def _event(row: str) -> Event:
     return Event(_UNREAD, "", None, whole_number(times), line.strip())
 
 
-def _parse(output: Output) -> tuple[Event, ...]:
+def require_access(output: Output) -> None:
+    """Raise UnknownError if `READ_LOG` could not read the log."""
     if output.status == _NO_ACCESS:
         raise UnknownError("this user cannot read it with dmesg, sudo -n dmesg or journalctl -k")
+
+
+def _parse(output: Output) -> tuple[Event, ...]:
+    require_access(output)
     events = map(_event, output.succeeded())
     return tuple(sorted(events, key=lambda event: (event.label, event.device)))
 

@@ -2,25 +2,29 @@
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import efalaunch
 from efalaunch.cli.arguments import ClusterName
 from efalaunch.cli.clusters import dollars, time_left, unconfirmed_text
 from efalaunch.cli.output import Output, table
 from efalaunch.model.cluster import Cluster
+from efalaunch.model.health import LastVerdict
 from efalaunch.model.options import AwsOptions
 from efalaunch.util.durations import format_duration
 
+if TYPE_CHECKING:
+    from efalaunch.api.status import ClusterStatus
+
 
 def status(aws: AwsOptions, output: Output, name: ClusterName = None) -> None:
-    """Show a cluster and each of its nodes, as AWS sees them.
+    """Show a cluster and each of its nodes, as AWS sees them, with its last verdict.
 
     Example: efalaunch status train --query "nodes[].address"
     """
     found = efalaunch.status(name, aws=aws)
     document = found.to_json()
-    output.emit(document, lambda: _text(found.cluster, document, found.read_at, aws))
+    output.emit(document, lambda: _text(found, document, aws))
 
 
 def _cost(cluster: Cluster, document: Mapping[str, Any]) -> str:
@@ -37,7 +41,15 @@ def _when(moment: datetime | None, now: datetime) -> str:
     return f"{time_left(moment.isoformat(), now)} ({moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC)"
 
 
-def _text(cluster: Cluster, document: Mapping[str, Any], now: datetime, aws: AwsOptions) -> str:
+def _health(verdict: LastVerdict, now: datetime) -> str:
+    causes = f" ({', '.join(verdict.causes)})" if verdict.causes else ""
+    age = f" for {format_duration((now - verdict.since).total_seconds())}" if verdict.since else ""
+    return f"{verdict.health}{age * (verdict.health == 'bad')}{causes}"
+
+
+def _text(found: "ClusterStatus", document: Mapping[str, Any], aws: AwsOptions) -> str:
+    cluster, now = found.cluster, found.read_at
+    health = {name: _health(verdict, now) for name, verdict in found.health.items()}
     facts = {
         "Cluster": f"{cluster.name} ({document['state']})",
         "Owner": cluster.owner,
@@ -54,7 +66,10 @@ def _text(cluster: Cluster, document: Mapping[str, Any], now: datetime, aws: Aws
         ends = cluster.ends_at
         facts["Block"] = f"EC2 ends the nodes {_when(ends, now)}" if ends else "end unknown"
     nodes = table(
-        ("NODE", "INSTANCE", "STATE", "ADDRESS", "PUBLIC ADDRESS"),
-        ((n.name, n.instance_id, n.state, n.address, n.public_address) for n in cluster.nodes),
+        ("NODE", "INSTANCE", "STATE", "ADDRESS", "PUBLIC ADDRESS", "HEALTH"),
+        (
+            (n.name, n.instance_id, n.state, n.address, n.public_address, health[n.name])
+            for n in cluster.nodes
+        ),
     )
     return "\n".join([*(f"{label + ':':10}{fact}" for label, fact in facts.items()), "", nodes])

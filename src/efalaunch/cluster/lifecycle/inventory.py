@@ -120,6 +120,13 @@ def find_cluster(aws: Aws, name: str | None, *, changing: bool = False) -> Clust
 
     Unless the caller is `changing` it, the region's only cluster will do, whoever owns that.
     """
+    return find_cluster_and_instances(aws, name, changing=changing)[0]
+
+
+def find_cluster_and_instances(
+    aws: Aws, name: str | None, *, changing: bool = False
+) -> tuple[Cluster, list[Instance]]:
+    """`find_cluster`, with the instances that it was read from."""
     by_id = _instances_by_cluster(aws, name)
     clusters = [cluster_from(aws.region, instances) for instances in by_id.values()]
     if not clusters:
@@ -143,7 +150,7 @@ def find_cluster(aws: Aws, name: str | None, *, changing: bool = False) -> Clust
     cluster = candidates[0]
     if is_newer_format(by_id[cluster.id][0].tags):
         raise UsageError(f"A later release launched {cluster.name}.", "Upgrade efalaunch.")
-    return cluster
+    return cluster, by_id[cluster.id]
 
 
 def refresh(aws: Aws, cluster: Cluster) -> Cluster:

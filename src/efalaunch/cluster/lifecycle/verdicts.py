@@ -8,13 +8,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from typing import cast
 
 from efalaunch.aws.instances import Instance, find_instances, set_tag
 from efalaunch.aws.session import Aws
 from efalaunch.errors import EfalaunchError
 from efalaunch.model import tags
-from efalaunch.model.cluster import Cluster
+from efalaunch.model.cluster import Cluster, Node
 from efalaunch.model.findings import Finding
 from efalaunch.model.health import FROM_EC2, LastVerdict, NodeHealth
 from efalaunch.model.record import NodeRecord, RunRecord
@@ -46,8 +47,19 @@ def verdicts_of(instances: Iterable[Instance]) -> dict[str, LastVerdict]:
 
 def read_verdicts(aws: Aws, cluster: Cluster) -> dict[str, LastVerdict]:
     """By node name, for every node of the cluster."""
-    kept = verdicts_of(find_instances(aws, {tags.CLUSTER_ID: cluster.id}))
-    return {node.name: kept.get(node.instance_id or "", LastVerdict()) for node in cluster.nodes}
+    return node_verdicts(cluster, find_instances(aws, {tags.CLUSTER_ID: cluster.id}))
+
+
+def node_verdicts(cluster: Cluster, instances: Iterable[Instance]) -> dict[str, LastVerdict]:
+    """By node name, from instances that have been read already."""
+    kept = verdicts_of(instances)
+
+    def verdict(node: Node) -> LastVerdict:
+        last = kept.get(node.instance_id or "", LastVerdict())
+        # A node that has stopped may start again on another host.
+        return LastVerdict() if last.health == "good" and node.state != "running" else last
+
+    return {node.name: verdict(node) for node in cluster.nodes}
 
 
 def verdicts_from(
@@ -79,16 +91,17 @@ def write_verdicts(
     aws: Aws,
     kept: Mapping[str, LastVerdict],
     found: Mapping[str, LastVerdict],
-    looked_for: Callable[[str], bool],
+    looked_for: Callable[[str, str], bool],
 ) -> list[Finding]:
     """Tag the instances whose verdict has changed, those with the same verdict together.
 
-    Both mappings are by instance id. A refusal comes back as a warning.
+    Both mappings are by instance id, and `looked_for` takes an id and a cause. A refusal comes
+    back as a warning.
     """
     now = aws.clock.now().astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     changes: dict[LastVerdict, list[str]] = defaultdict(list)
     for id in filter(kept.__contains__, found):
-        if (verdict := next_verdict(kept[id], found[id], looked_for)) != kept[id]:
+        if (verdict := next_verdict(kept[id], found[id], partial(looked_for, id))) != kept[id]:
             changes[verdict].append(id)
     try:
         # Bad nodes first, since they matter most if a later call fails.
@@ -107,7 +120,7 @@ def record_verdicts(aws: Aws, cluster: Cluster, record: RunRecord) -> list[Findi
     except EfalaunchError as error:
         return [_not_kept(error)]
     found = verdicts_from(record.nodes, record.findings)
-    return write_verdicts(aws, kept, found, lambda cause: cause not in FROM_EC2)
+    return write_verdicts(aws, kept, found, lambda _, cause: cause not in FROM_EC2)
 
 
 def _not_kept(error: EfalaunchError) -> Finding:

@@ -1,0 +1,1 @@
+"""Judging running nodes without loading them, once or again and again."""
