@@ -1,7 +1,8 @@
 """What makes jobs for a run. A subclass knows how to start ranks: with mpirun, srun or another."""
 
+import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from efalaunch.jobs import scripts
 from efalaunch.jobs.detached import DetachedJob
@@ -38,6 +39,12 @@ class Launcher(ABC):
         """A job that is one POSIX sh script on one node. It has not started."""
         command = Command(("sh", "script.sh"), {"script.sh": script}, is_script=True)
         return DetachedJob(self.workspace, id, [node], command, timeout)
+
+    def program(
+        self, id: str, node: str, argv: Sequence[str], timeout: float, step_flags: Sequence[str]
+    ) -> Handle:
+        """A job that is one program on one node. `step_flags` are for Slurm alone."""
+        return self.script(id, node, f"# run {id}\nexec {shlex.join(argv)} 2>&1\n", timeout)
 
     def daemon(self, node: str, script: str, seconds: float) -> Outcome:
         """Run a short script that leaves a process behind, for at most this long.

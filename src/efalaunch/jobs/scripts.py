@@ -64,7 +64,8 @@ edit ours withdraw
 if ours > /dev/null; then echo "our line is still in $keys" >&2; status=1; fi
 """
 
-# Our processes are those that carry our mark in their environment, and no others.
+# Our processes are those that carry our mark in their environment, and no others. What a
+# signal cannot reach, such as a container of root's, has a script under undo/ that ends it.
 _END_MARKED = f"""\
 marked() {{
   grep -lsz "^EFALAUNCH_JOB=$1" {NODE_ROOT}/proc/[0-9]*/environ | sed 's|/environ$||; s|.*/||'
@@ -76,6 +77,9 @@ end_marked() {{
     kill -9 $pids 2>/dev/null
     n=$((n+1)); sleep 0.2
   done
+}}
+undo() {{
+  for file; do [ ! -f "$file" ] || sh "$file" < /dev/null || status=1; done
 }}
 """
 
@@ -109,6 +113,27 @@ def stage_script(run: str, files: Mapping[str, str], public_key: str | None) -> 
     if public_key:
         script += f"key={shlex.quote(public_key)}\n{_KEYS}{_ADMIT}"
     return script + 'echo "ready ${SSH_CONNECTION##* }"\n'
+
+
+def share_script(run: str, job_id: str, files: Mapping[str, str], undo: str) -> str:
+    """Write a job's files where its ranks can read them, whichever user a container makes them.
+
+    The folder above stays closed to the node's other users. `undo` is run when the job is killed.
+    """
+    name = shlex.quote(job_id)
+    return (
+        _head(f"share the files of {job_id}", run)
+        + 'cd "$work" && umask 022 && chmod 777 logs || exit 1\n'
+        + f"mkdir -p undo ranks/{name} && cd ranks/{name} || exit 1\n"
+        + "".join(_write(name, text) for name, text in files.items())
+        + (_write(f"../../undo/{name}", undo) if undo else "")
+    )
+
+
+def stop_script(run: str, job_id: str) -> str:
+    """Ask the ranks that `share_script` provided for to end."""
+    wanted = f'"$work/ranks"/{shlex.quote(job_id)}/wanted'
+    return _head(f"stop the ranks of {job_id}", run) + f"rm -f {wanted}\n"
 
 
 def start_script(run: str, job_id: str, command: Command, timeout: float) -> str:
@@ -168,8 +193,13 @@ def marked_script(marker: str, script: str) -> str:
 
 def kill_script(run: str, job_id: str) -> str:
     """End whatever is left of a job. Fails if something outlives SIGKILL."""
-    marker = f'"$run"/{shlex.quote(job_id)}/'
-    return _head(f"end what is left of {job_id}", run) + _END_MARKED + f"end_marked {marker}\n"
+    name = shlex.quote(job_id)
+    return (
+        _head(f"end what is left of {job_id}", run)
+        + _END_MARKED
+        + f'rm -f "$work/ranks"/{name}/wanted\nstatus=0\nend_marked "$run"/{name}/ || status=1\n'
+        + f'undo "$work/undo"/{name}\nexit $status\n'
+    )
 
 
 def clear_script(run: str) -> str:
@@ -178,7 +208,8 @@ def clear_script(run: str) -> str:
         _head("remove what the tests left", run)
         + _END_MARKED
         # With its folder gone, no job can start behind the back of `end_marked`.
-        + 'rm -rf "$work/jobs"\nstatus=0\nend_marked "$run" || status=1\n'
+        + 'rm -rf "$work/jobs" "$work/ranks"\nstatus=0\nend_marked "$run" || status=1\n'
+        + 'undo "$work"/undo/*\n'
         + _KEYS
         + _WITHDRAW
         + 'rm -rf "$work" || status=1\nexit $status\n'

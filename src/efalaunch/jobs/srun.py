@@ -94,6 +94,18 @@ class SrunLauncher(Launcher):
 
         return StepJob(self.workspace, id, [node], "sh -s", step, is_script=True)
 
+    def program(
+        self, id: str, node: str, argv: Sequence[str], timeout: float, step_flags: Sequence[str]
+    ) -> Handle:
+        if not step_flags:
+            return super().program(id, node, argv, timeout, step_flags)
+        srun = [*self._allocation.step([node], 1), *step_flags, *argv]
+
+        def step(sink: Sink) -> Outcome:
+            return self._allocation.execute(srun, timeout, sink=sink, limit=MAX_JOB_OUTPUT_BYTES)
+
+        return StepJob(self.workspace, id, [node], shlex.join(srun), step, is_script=True)
+
     def daemon(self, node: str, script: str, seconds: float) -> Outcome:
         return self._allocation.hold(node, script, seconds)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from importlib.resources import files
 from posixpath import basename
 
 from efalaunch.errors import UsageError
@@ -61,6 +62,31 @@ def benchmark_launch(
     if benchmark.split:
         environment |= _split(benchmark, gpus, split_width(hardware, gpus), overrides or {})
     return Launch((f"{tools.tests_dir}/{benchmark.program}", *sizing.arguments()), environment)
+
+
+def torch_files() -> dict[str, str]:
+    """What a `torch_launch` needs in the folder that it runs in."""
+    return {"torch_perf.py": files(__package__).joinpath("torch_perf.py.txt").read_text()}
+
+
+def torch_launch(
+    benchmark: Benchmark,
+    sizing: Sizing,
+    tools: Toolchain,
+    hardware: Hardware | None,
+    *,
+    gpus: int,
+    logged: bool,
+    overrides: Mapping[str, str] | None = None,
+) -> Launch:
+    """The same benchmark through PyTorch, as an interpreter's arguments.
+
+    It gets no help in finding libraries, so that it loads what training would.
+    """
+    environment = logging_environment(tools, logged=logged)
+    if benchmark.split:
+        environment |= _split(benchmark, gpus, split_width(hardware, gpus), overrides or {})
+    return Launch(("torch_perf.py", "nccl", benchmark.collective, *sizing.arguments()), environment)
 
 
 def _split(
