@@ -10,7 +10,8 @@ NODE_FAULTS = (
     "version-drift", "slow-node", "slow-rail", "throttle", "gdr-off", "plugin-missing",
     "wrong-results", "hang", "flaky", "unreachable", "dies-pending", "conda-denied",
     "drop-connections", "dies", "freezes", "disk-full", "disk-fills", "garbage", "endless-output",
-    "garbage-ranks", "endless-ranks", "no-datasource",
+    "garbage-ranks", "endless-ranks", "no-datasource", "scheduled-event", "status-impaired",
+    "slow-gpu", "slow-hbm", "silent-corruption",
 )  # fmt: skip
 ACCOUNT_FAULTS = (
     "no-egress-rule", "no-capacity", "quota", "api-throttle", "lost-reply", "eventual-consistency",

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from efalaunch.sim.contract import Cloud, Machine
-from efalaunch.sim.node import cloudinit, disk, mishaps
+from efalaunch.sim.node import cloudinit, disk, mishaps, strikes
 from efalaunch.sim.node.alarms import Alarms
 from efalaunch.sim.node.calls import CallServer
 from efalaunch.sim.node.counters import Counters
@@ -94,6 +94,15 @@ class NodeHost:
                 if node.powered:
                     self.halt(instance_id)
                     self.boot(node.machine)
+
+    def set_faults(
+        self, instance_id: str, faults: frozenset[str], bad_paths: frozenset[int]
+    ) -> None:
+        """Change the faults of a machine that has booted. They show before this returns."""
+        if node := self._network.by_id.get(instance_id):
+            strikes.set_faults(node, faults, bad_paths, self._network, self._shelf.store)
+            if node.answers:
+                self._listeners.listen(node.address)
 
     def set_public_address(self, address: str, instance_id: str | None) -> None:
         """Point a loopback address at a machine, or at nothing."""

@@ -87,29 +87,6 @@ def describe_instances(region: Region, params: Json) -> Json:
     return {"Reservations": list(reservations.values()), "NextToken": token}
 
 
-@action("ec2")
-def describe_instance_status(region: Region, params: Json) -> Json:
-    _require_at_most(params, 100)
-    rows = []
-    for instance in select(region, "instance", params, "InstanceIds"):
-        running = state_of(instance) == "running"
-        if running or params.get("IncludeAllInstances"):
-            status = "impaired" if "unreachable" in instance["faults"] else "ok"
-            rows.append(
-                {
-                    "InstanceId": instance["InstanceId"],
-                    "AvailabilityZone": instance["Placement"]["AvailabilityZone"],
-                    "InstanceState": instance["State"],
-                    "InstanceStatus": {"Status": status if running else "not-applicable"},
-                    "SystemStatus": {"Status": "ok" if running else "not-applicable"},
-                }
-            )
-    paths = filters_for("AvailabilityZone", "InstanceStatus.Status", "SystemStatus.Status")
-    paths["instance-state-name"] = "InstanceState.Name"
-    page, token = paged(filtered(rows, params, paths), params)
-    return {"InstanceStatuses": page, "NextToken": token}
-
-
 def _network_nodes(region: Region, instance: Json) -> list[str]:
     """A path from the top of a tree that forks four ways, and that ignores launch order."""
     levels = next((n for p, n in _LEVELS.items() if instance["InstanceType"].startswith(p)), 0)
