@@ -18,6 +18,14 @@ This page is generated from `src/efalaunch/diagnosis/causes/` and `settings.py` 
 `python -m tests.diagnosis.catalogue`.
 """
 
+CONDITIONS = {
+    "explained": "After another error",
+    "info_on": "With `NCCL_DEBUG=INFO` on",
+    "plugin_there": "Where other processes load it",
+    "on_aws": "On AWS",
+    "off_aws": "Where nothing shows AWS",
+}
+
 
 def _code(text):
     text = text.replace("|", "\\|")
@@ -27,6 +35,8 @@ def _code(text):
 def _section(cause):
     rows = [row for row in signatures() if row.cause is cause]
     lines = [f"## {cause.id}", "", f"**{cause.severity}.** {cause.summary}", "", cause.remedy, ""]
+    for condition, remedy in cause.remedy_if.items():
+        lines += [f"{CONDITIONS[condition]}: {remedy}", ""]
     if rows:
         lines += ["| Sample | Near miss | From | Notes |", "|---|---|---|---|"]
     for row in rows:

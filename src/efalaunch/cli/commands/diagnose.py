@@ -4,6 +4,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,7 +12,7 @@ import typer
 
 import efalaunch
 from efalaunch.cli.output import SEVERITY_STYLES, Output, table
-from efalaunch.cli.progress import Status
+from efalaunch.cli.progress import open_progress
 from efalaunch.model.findings import Finding
 from efalaunch.model.options import AccessOptions, AwsOptions
 from efalaunch.util.text import name_list, plural, printable
@@ -79,17 +80,18 @@ def diagnose(
       kubectl logs trainer-0 | efalaunch diagnose --type p5.48xlarge -
       efalaunch diagnose --cluster train
     """
-    result = efalaunch.diagnose(
-        *logs or [],
-        type=type,
-        env=env,
-        cluster=cluster,
-        save=save,
-        wait=wait,
-        access=access,
-        aws=aws,
-        progress=Status(announce=True) if cluster else None,
-    )
+    with open_progress(plain=output.wants_json) if cluster else nullcontext() as progress:
+        result = efalaunch.diagnose(
+            *logs or [],
+            type=type,
+            env=env,
+            cluster=cluster,
+            save=save,
+            wait=wait,
+            access=access,
+            aws=aws,
+            progress=progress,
+        )
     output.emit(result.to_json() if output.wants_json else None, lambda: _text(result))
     return result.exit_code
 
