@@ -9,6 +9,8 @@ from efalaunch.model.findings import Finding, Transport, Verdict
 NodeStatus = Literal["good", "bad", "unknown", "replaced"]
 Scope = Literal["node", "pair", "cluster"]
 TestStatus = Literal["ok", "slow", "failed", "hung", "unproven"]
+GpuStatus = Literal["ok", "suspect", "slow", "wrong", "untested"]
+Agreement = Literal["agreed", "dissented", "undecided"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,30 @@ class Gpu:
 
 
 @dataclass(frozen=True)
+class GpuFigures:
+    """What the compute test measured on one GPU. After a retest, each figure is the better one."""
+
+    index: int
+    uuid: str
+    status: GpuStatus
+    #: How its results fared in the vote.
+    results: Agreement = "undecided"
+    #: The precision of `tflops`, which is the speed at the end of the load.
+    precision: str | None = None
+    tflops: float | None = None
+    memory_gbs: float | None = None
+    host_gbs: float | None = None
+    #: Each figure over its peers' median.
+    tflops_share: float | None = None
+    memory_share: float | None = None
+    host_share: float | None = None
+    load_seconds: float | None = None
+    #: The speed at the end of the load over that at its start.
+    end_over_start: float | None = None
+    retested: bool = False
+
+
+@dataclass(frozen=True)
 class NodeRecord:
     """A node's standing, with its proof."""
 
@@ -50,6 +76,8 @@ class NodeRecord:
     replaced_by: str | None = None
     #: The ids of the findings for which it was replaced or removed.
     replaced_for: tuple[str, ...] = ()
+    #: Empty where the compute test was not part of the run.
+    compute: tuple[GpuFigures, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from efalaunch.acceptance.plan import MAX_WAVES, Plan
 from efalaunch.acceptance.stages.after_load import AfterLoad
 from efalaunch.acceptance.stages.collectives import Alltoall, Collectives
+from efalaunch.acceptance.stages.compute import Compute
 from efalaunch.acceptance.stages.conda import Conda
 from efalaunch.acceptance.stages.dcgm import Dcgm
 from efalaunch.acceptance.stages.one_node import OneNode
@@ -19,6 +20,7 @@ STAGES: tuple[Stage, ...] = (
     OneNode(),
     Dcgm(),
     AfterLoad(),
+    Compute(),
     Pairs(),
     Collectives(),
     Alltoall(),

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from efalaunch.sim.node.calls import Call, ExitError
+from efalaunch.sim.node.compute import gpu_compute
 from efalaunch.sim.node.conda import conda
 from efalaunch.sim.node.dcgm import dcgmi
 from efalaunch.sim.node.gpus import nvidia_smi_loop
@@ -25,6 +26,7 @@ def dispatcher(network: Network, shelf: Shelf) -> Callable[[Call], int]:
     programs: dict[str, Callable[[Call], int]] = {
         "conda": partial(conda, cloud=cloud, shelf=shelf),
         "dcgmi": dcgmi,
+        "gpu-compute": gpu_compute,
         "nvidia-smi": nvidia_smi_loop,
         "shutdown": shutdown,
         "ssh": partial(ssh, network=network),

@@ -4,7 +4,6 @@ import os
 import shutil
 from pathlib import Path
 
-from efalaunch.sim.node.calls import PYTHON
 from efalaunch.sim.node.tree import Store
 
 _PACKAGE = Path(__file__).parent
@@ -50,7 +49,6 @@ class Shelf:
             (self.bin / name).symlink_to(self.libexec / "call")
         for name in _REFUSED:
             (self.bin / name).symlink_to(self.libexec / "refuse")
-        (self.bin / "python3").symlink_to(PYTHON)
         for name in _TOOLS:
             if (tool := host_tool(name)) and not (self.bin / name).exists():
                 (self.bin / name).symlink_to(tool)
