@@ -24,7 +24,7 @@ class Rule:
 
 
 RULES: dict[Metric, Rule] = {
-    "tflops": Rule("matrix multiplication", "TFLOPS", 0.90, 0.85),
+    "tflops": Rule("matrix-multiply speed", "TFLOPS", 0.90, 0.85),
     "memory_gbs": Rule("memory bandwidth", "GB/s", 0.90, 0.85),
     # The host's own load moves this one. A link at half its width or speed gives 0.5.
     "host_gbs": Rule("host-to-device bandwidth", "GB/s", 0.75, 0.60),
@@ -135,8 +135,8 @@ def judge_standings(found: Sequence[Standing]) -> Iterator[Finding]:
             yield Finding(
                 id="gpu-slow",
                 severity="error",
-                summary=f"{subject.name} has {standing.share:.0%} of its peers' {name}"
-                f"{' speed' if standing.metric == 'tflops' else ''}, twice running.",
+                summary=f"{subject.name} has {standing.share:.0%} of its peers' {name}, "
+                "twice running.",
                 remedy="Replace the node: a training step waits for its slowest GPU.",
                 nodes=(subject.node,),
                 evidence=(str(standing),),

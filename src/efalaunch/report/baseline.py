@@ -8,6 +8,7 @@ from efalaunch.errors import UsageError
 from efalaunch.model.findings import Finding, worst_first
 from efalaunch.model.record import RunRecord
 from efalaunch.report import digest
+from efalaunch.report.baseline_gpus import compare_gpus
 from efalaunch.report.digest import BASELINE_PREFIX, Bandwidth
 from efalaunch.report.words import moment, rate, size
 from efalaunch.util.text import name_list, plural
@@ -36,7 +37,7 @@ class _Change:
 
 
 def compare(record: RunRecord, baseline: RunRecord, margin: float = NOISE_MARGIN) -> list[Finding]:
-    """Findings on bandwidth, versions, the image and other findings, against `baseline`.
+    """Findings on bandwidth, the GPUs, versions, the image and other findings, against `baseline`.
 
     Raises UsageError for runs that cannot be compared.
     """
@@ -45,6 +46,7 @@ def compare(record: RunRecord, baseline: RunRecord, margin: float = NOISE_MARGIN
     return worst_first(
         [
             *_bandwidth(changes, skipped, margin, baseline),
+            *compare_gpus(record, baseline),
             *_new_findings(record, baseline),
             *_software(record, baseline),
         ]

@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from efalaunch.model.findings import Finding, worst_first
 from efalaunch.model.record import NodeRecord, RunRecord
-from efalaunch.report import charts, digest, words
+from efalaunch.report import charts, digest, gpus, words
 from efalaunch.util.text import natural_key, plural
 
 MAX_BYTES = 2_900_000
@@ -71,7 +71,13 @@ def _template(room: _Room) -> Template:
         auto_reload=False,
     )
     environment.globals.update(
-        digest=digest, words=words, plural=plural, marks=_MARKS, room=room, Scale=charts.Scale
+        digest=digest,
+        gpus=gpus,
+        words=words,
+        plural=plural,
+        marks=_MARKS,
+        room=room,
+        Scale=charts.Scale,
     )
     return environment.get_template("report.html")
 
@@ -93,6 +99,7 @@ def _view(record: RunRecord) -> dict[str, Any]:
         "results": results,
         "curves": list(filter(None, map(charts.curve, results))),
         "pairs": charts.pairs(nodes, record.tests),
+        "compute": gpus.picture(nodes),
         "versions": versions,
         "usual": {version.component: version.usual for version in versions},
         "amiss": [test for test in record.tests if test.status != "ok"],

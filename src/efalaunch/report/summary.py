@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from efalaunch.model.findings import Finding, worst_first
 from efalaunch.model.record import RunRecord
-from efalaunch.report import digest
+from efalaunch.report import digest, gpus
 from efalaunch.report.words import action, evidence, node_ranges, one_line, rate
 from efalaunch.util.text import name_list, plural
 
@@ -41,6 +41,10 @@ def _blocks(record: RunRecord) -> Iterator[str]:
             ("Test", "GB/s", "Floor (provisional)", "Ceiling", "Result"),
             ((r.label, r.figure, rate(r.floor), rate(r.ceiling), r.outcome) for r in results),
         )
+    figures = gpus.gpus_of(digest.final_nodes(record))
+    if usual := gpus.medians(figures):
+        yield "### GPUs"
+        yield f"Medians: {usual}. {gpus.vote_note(figures)}."
     if record.next_steps:
         yield "### Next"
         # One block each: they are choices, and one of them may remove the cluster.

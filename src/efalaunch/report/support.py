@@ -21,7 +21,7 @@ TICKET = "support-ticket.txt"
 #: The Support API's limit for one attachment.
 MAX_ARCHIVE_BYTES = 5_000_000
 
-_NODE_FILES = ("probe.txt", "after.txt", "dcgm.txt")
+_NODE_FILES = ("probe.txt", "after.txt", "dcgm.txt", "compute.txt", "compute-retest.txt")
 #: Bounds on what is read: of all files together, and of one.
 _MOST_RAW_BYTES = 128 << 20
 _MOST_FILE_BYTES = 8 << 20

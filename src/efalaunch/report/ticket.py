@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from efalaunch.model.record import NodeRecord, RunRecord, TestRecord
-from efalaunch.report import digest
+from efalaunch.report import digest, gpus
 from efalaunch.report.case import Case
 from efalaunch.report.words import (
     TEST_STATUS,
@@ -70,12 +70,13 @@ def _render(record: RunRecord, case: Case, room: _Room) -> str:
         "Their partners in pair tests": _some([_instance(n) for n in case.partners], room.items),
         "Findings": _findings(case, room),
         "Measured against expected bus bandwidth": _measurements(case, ids, room),
+        "Compute test, with each figure's share of its peers'": _compute(record, case, ids, room),
         "Versions": _versions(record, case, room),
         "Exact command, with its environment": _some(_commands(case), room.items // 6 or 1),
         "Already tried": _tried(case, ids, room),
         "Attached": [
             "An archive with details.txt (this text in full, with GPU serials and EFA devices), "
-            "report.json, and each of these nodes' probe, counters and NCCL logs."
+            "report.json, and each of these nodes' probe, counters, compute test and NCCL logs."
         ],
     }
     blocks = []
@@ -185,6 +186,22 @@ def _measurement(test: TestRecord, ids: dict[str, str]) -> str:
     parts += [f"ceiling {rate(test.ceiling)}"] if measured(test.ceiling) else []
     label = test.name + (f" round {test.round}" if test.round else "")
     return f"{label}, {who}: {', '.join(parts)}"
+
+
+def _compute(record: RunRecord, case: Case, ids: dict[str, str], room: _Room) -> list[str]:
+    """The suspects' GPUs that stood out come first. Their others are for details.txt."""
+    everyone = gpus.gpus_of(record.nodes)
+    if not (usual := gpus.medians(everyone)):
+        return []
+    own = [(node, gpu) for node in case.suspects for gpu in node.compute]
+    lines = [
+        f"{ids[node.name]} GPU {gpu.index} ({gpu.uuid}), {gpus.STATUS[gpu.status]}: "
+        + ", ".join(f"{m.name} {gpus.figure(m, gpu)}" for m in gpus.METRICS)
+        for node, gpu in sorted(own, key=lambda each: each[1].status == "ok")
+        if gpu.status != "ok" or room is _WHOLE
+    ]
+    summary = f"Medians: {usual}. {gpus.vote_note(everyone)}."
+    return [summary, *_some(lines, room.items)]
 
 
 def _versions(record: RunRecord, case: Case, room: _Room) -> list[str]:

@@ -115,6 +115,7 @@ def _cuda_software(image: Image, shelf: Shelf) -> dict[str, Entry]:
         prefix = f"usr/local/cuda-{cuda}"
         tree |= _library(shelf, f"{prefix}/lib", "libnccl", nccl, f"NCCL version {nccl}+cuda{cuda}")
         tree |= _library(shelf, f"{prefix}/lib64", "libcudart", f"{cuda}.79", f"CUDA {cuda}")
+        tree[f"{prefix}/lib64/libcublas.so.{release(cuda)[0]}"] = shelf.store.file("cuBLAS\n")
         for program in image.programs:
             tree[f"{prefix}/efa/test-cuda-{cuda}/{program}_perf"] = shelf.libexec / "call"
     return tree

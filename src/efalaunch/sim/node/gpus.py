@@ -162,13 +162,21 @@ class Gpus:
         return values
 
 
+def gpu_uuid(node: Node, index: int) -> str:
+    """As NVML and CUDA write it."""
+    return f"GPU-{_number(node, index)}"
+
+
+def _number(node: Node, index: int) -> uuid.UUID:
+    return uuid.uuid5(uuid.NAMESPACE_OID, f"{node.machine.instance_id}/{node.gpu_slots[index]}")
+
+
 def _identity(node: Node, index: int) -> dict[str, object]:
     """The fields that load does not change. Those that start with `_` cannot be queried."""
     hardware, image = node.hardware, node.image
     model = hardware.gpu
     assert model
     slot = node.gpu_slots[index]
-    number = uuid.uuid5(uuid.NAMESPACE_OID, f"{node.machine.instance_id}/{slot}")
     weak = index == node.weak_gpu
     ampere = release(model.capability) >= (8, 0)
     uncorrected = 2 if weak and node.has("ecc") else 0
@@ -182,8 +190,8 @@ def _identity(node: Node, index: int) -> dict[str, object]:
         "index": index,
         "count": len(node.gpu_slots),
         "name": model.name,
-        "uuid": f"GPU-{number}",
-        "serial": f"165{number.int % 10**10:010}",
+        "uuid": gpu_uuid(node, index),
+        "serial": f"165{_number(node, index).int % 10**10:010}",
         "pci.bus_id": f"00000000:{hardware.gpu_bus(slot):02X}:00.0",
         "driver_version": image.driver,
         "vbios_version": f"{87 + release(model.capability)[0]}.00.BC.00.01",
