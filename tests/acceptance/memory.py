@@ -26,6 +26,7 @@ from efalaunch.model.progress import Progress
 from efalaunch.model.remote import Outcome
 from efalaunch.nccl.catalog import BENCHMARKS, link_rate
 from tests.checks.node import Node as FileNode
+from tests.compute.printed import answer_to
 
 P5 = "p5.48xlarge"
 
@@ -57,6 +58,10 @@ class Machine:
     edits: dict = field(default_factory=dict)
     #: By script title or job name, what to answer in place of the usual: a value or a function.
     answers: dict = field(default_factory=dict)
+    #: By "compute" or "compute-retest" and then by index, the `steps` of GPUs that are not sound.
+    gpus: dict = field(default_factory=dict)
+    #: The scripts of the compute tests that it has run.
+    computed: list = field(default_factory=list)
     silent: bool = False
     logs: dict = field(default_factory=dict)
 
@@ -131,7 +136,13 @@ class MemoryLauncher(Launcher):
 
     def script(self, id, node, script, timeout):
         def run():
-            return self.cluster.machines[node].answer(id) or JobOutcome("sh", "exited", 127, "")
+            machine = self.cluster.machines[node]
+            if outcome := machine.answer(id):
+                return outcome
+            if id.startswith("compute"):
+                machine.computed.append(script)
+                return JobOutcome("sh", "exited", 0, answer_to(script, machine.gpus.get(id)))
+            return JobOutcome("sh", "exited", 127, "")
 
         return Ended(self.workspace, id, [node], run)
 

@@ -294,6 +294,10 @@ class VerifyOptions(JudgeOptions):
             "Repeat pair rounds for this long, to catch flaky nodes.", "DURATION", parse_duration
         ),
     )
+    burn: float | None = field(
+        default=None,
+        metadata=option("Keep every GPU computing for this long.", "DURATION", parse_duration),
+    )
     python: str | None = field(
         default=None,
         metadata=option(

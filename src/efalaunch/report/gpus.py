@@ -59,10 +59,11 @@ def medians(gpus: Sequence[GpuFigures]) -> str:
     return ", ".join(f"{m.name} {rate(value)} {m.unit}" for m, value in found if value is not None)
 
 
-def figure(metric: Metric, gpu: GpuFigures) -> str:
+def figure(metric: Metric, gpu: GpuFigures, *, unit: bool = False) -> str:
     """A figure with its share of the peers', such as '584.0 (80%)'."""
     share = metric.share(gpu)
-    return rate(metric.value(gpu)) + (f" ({share:.0%})" if measured(share) else "")
+    value = rate(metric.value(gpu)) + (f" {metric.unit}" if unit else "")
+    return value + (f" ({share:.0%})" if measured(share) else "")
 
 
 def vote_note(gpus: Sequence[GpuFigures]) -> str:

@@ -196,7 +196,7 @@ def _compute(record: RunRecord, case: Case, ids: dict[str, str], room: _Room) ->
     own = [(node, gpu) for node in case.suspects for gpu in node.compute]
     lines = [
         f"{ids[node.name]} GPU {gpu.index} ({gpu.uuid}), {gpus.STATUS[gpu.status]}: "
-        + ", ".join(f"{m.name} {gpus.figure(m, gpu)}" for m in gpus.METRICS)
+        + ", ".join(f"{m.name} {gpus.figure(m, gpu, unit=True)}" for m in gpus.METRICS)
         for node, gpu in sorted(own, key=lambda each: each[1].status == "ok")
         if gpu.status != "ok" or room is _WHOLE
     ]

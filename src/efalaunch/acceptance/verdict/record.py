@@ -5,6 +5,7 @@ from dataclasses import replace
 from efalaunch.acceptance.results import JobResult
 from efalaunch.acceptance.roster import NodeEntry
 from efalaunch.acceptance.stages import STAGES
+from efalaunch.acceptance.stages.compute import figures_of
 from efalaunch.acceptance.verdict.judgement import Judgement
 from efalaunch.acceptance.verdict.waivers import waive
 from efalaunch.model.findings import verdict_of, worst_first
@@ -92,6 +93,7 @@ def _node(
         proof=witness.logs[entry.name].proof if witness else (),
         gpus=tuple(facts.gpus),
         efa_devices=tuple(facts.efa_devices),
+        compute=figures_of(judgement.run, entry.name),
     )
 
 
