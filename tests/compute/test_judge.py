@@ -74,7 +74,9 @@ def trial(dice, nodes, spread, fault=None):
     assessment = Assessment(subjects)
     if due := assessment.to_retest():
         again = [test(n) if s.node in due else None for n, s in enumerate(subjects)]
-        assessment = Assessment([replace(s, retest=a) for s, a in zip(subjects, again, strict=True)])
+        assessment = Assessment(
+            [replace(s, retest=a) for s, a in zip(subjects, again, strict=True)]
+        )
     return assessment.findings(), weak
 
 

@@ -17,6 +17,7 @@ from efalaunch.jobs.job import JobOutcome
 from efalaunch.model.hardware import known_hardware
 from efalaunch.model.options import VerifyOptions
 from efalaunch.report.document import schema
+from efalaunch.report.support import ARCHIVE, TICKET
 from tests.acceptance.memory import P5, Cluster
 from tests.compute.printed import steps
 
@@ -114,19 +115,19 @@ def test_a_report_judges_the_raw_files_again(make):
     cluster.test()
     raw = cluster.folder / "nodes/node-1/compute.txt"
     raw.write_text(raw.read_text().replace("0123456789abcdef", "bad", 1))
-    found = efalaunch.report(cluster.folder)
+    found = efalaunch.rejudge(cluster.folder)
     assert (found.verdict, found.findings[0].id) == ("inconclusive", "gpu-dissented")
     raw.unlink()
-    assert efalaunch.report(cluster.folder).verdict == "inconclusive"
+    assert efalaunch.rejudge(cluster.folder).verdict == "inconclusive"
 
 
 def test_the_support_bundle_has_the_figures_and_the_raw_files(make):
     cluster = make(3)
     spoil(cluster[1], 3, steps(memory=0.75))
     uuid = cluster.test().record.nodes[1].gpus[3].uuid
-    efalaunch.report(cluster.folder, support_bundle=True)
-    ticket = next(cluster.folder.rglob("ticket.txt")).read_text()
+    efalaunch.rejudge(cluster.folder, support_bundle=True)
+    ticket = (cluster.folder / TICKET).read_text()
     assert f"GPU 3 ({uuid}), slow: " in ticket
     assert "memory bandwidth 2,175.0 GB/s (75%)" in ticket
-    with tarfile.open(next(cluster.folder.rglob("*.tar.gz"))) as archive:
+    with tarfile.open(cluster.folder / ARCHIVE) as archive:
         assert "support-bundle/nodes/node-1/compute-retest.txt" in archive.getnames()
