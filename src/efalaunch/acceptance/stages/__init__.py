@@ -13,7 +13,7 @@ from efalaunch.acceptance.stages.pytorch import Pytorch
 from efalaunch.acceptance.stages.stage import Stage
 from efalaunch.model.hardware import Hardware
 
-#: In the order in which they are judged, which within a phase is also the order in which they run.
+#: Within a phase they run, and are judged, in this order.
 STAGES: tuple[Stage, ...] = (
     Probe(),
     Conda(),

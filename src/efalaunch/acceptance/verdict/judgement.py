@@ -27,15 +27,14 @@ class Judgement:
         self._found: list[Finding] = []
 
         # What a node shows by itself comes first, since it explains failures in its company.
-        for stage in filter(_is_about_single_nodes, STAGES):
-            self._add(stage.judge(run, self._found))
+        self._judge_stages(None)
         self._add(nodes.roster_findings(run, self._found))
         self._add(jobs.faults_in_logs(run))
+        self._judge_stages("after")
         self._add(run.misplaced())
         self._add(evidence.findings)
-        for stage in STAGES:
-            if not _is_about_single_nodes(stage):
-                self._add(stage.judge(run, self._found))
+        self._judge_stages("pairs")
+        self._judge_stages("together")
         #: The present nodes that are at fault.
         self.bad = blamed_by(self._found) - run.retired
         self._add(jobs.job_findings(run, self._found))
@@ -51,6 +50,12 @@ class Judgement:
         found += unused_waivers(self._found, evidence.waived)
         self.findings = worst_first(merge(fit_remedy(finding, evidence) for finding in found))
 
+    def _judge_stages(self, phase: str | None) -> None:
+        """Those of one phase; with None, those that test each node alone."""
+        for stage in STAGES:
+            if (stage.phase if isinstance(stage, ClusterStage) else None) == phase:
+                self._add(stage.judge(self.run, self._found))
+
     def _add(self, findings: Iterable[Finding]) -> None:
         self._found += [waive(finding, self.evidence.waived) for finding in findings]
 
@@ -63,10 +68,6 @@ class Judgement:
         """Why a node is bad, or could not be tested."""
         own = [f for f in self._found if f.nodes == (node,) and not f.waived]
         return [f for f in own if f.blames] or [f for f in own if f.unproven][:1]
-
-
-def _is_about_single_nodes(stage: Stage) -> bool:
-    return not isinstance(stage, ClusterStage) or stage.phase == "after"
 
 
 def _required(evidence: Evidence) -> list[Stage]:
