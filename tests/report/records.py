@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 from efalaunch.model import record as model
 from efalaunch.model.findings import Finding, verdict_of
-from efalaunch.model.record import Gpu, NodeRecord, Phase, Row, RunRecord
+from efalaunch.model.record import Gpu, GpuFigures, NodeRecord, Phase, Row, RunRecord
 
 START = datetime(2026, 3, 1, 9, 30, tzinfo=UTC)
 VERSIONS = {
@@ -147,7 +147,46 @@ def run(count=4, slow=(), rounds=None, findings=(), **changes):
     return replace(record, **changes)
 
 
-_CHOICES = {"verdict", "status", "severity", "action", "transport", "scope", "cluster_state"}
+def with_gpus(record, shares=None, speed=1.0, end_over_start=1.0):
+    """The record with figures for every GPU. `shares` slows some, by node number and index."""
+    noise = random.Random(0)
+
+    def figures(number, gpu):
+        usual, memory, host = (round(noise.uniform(0.975, 1.025), 3) for _ in range(3))
+        share = (shares or {}).get((number, gpu.index), usual)
+        return GpuFigures(
+            index=gpu.index,
+            uuid=gpu.uuid,
+            status="slow" if share < 0.85 else "suspect" if share < 0.9 else "ok",
+            results="agreed",
+            precision="bf16",
+            tflops=700 * share * speed,
+            memory_gbs=2900 * memory,
+            host_gbs=14 * host,
+            tflops_share=share,
+            memory_share=memory,
+            host_share=host,
+            load_seconds=15.0,
+            end_over_start=end_over_start,
+        )
+
+    nodes = (
+        replace(each, compute=tuple(figures(number, gpu) for gpu in each.gpus))
+        for number, each in enumerate(record.nodes)
+    )
+    return replace(record, nodes=tuple(nodes))
+
+
+_CHOICES = {
+    "verdict",
+    "status",
+    "results",
+    "severity",
+    "action",
+    "transport",
+    "scope",
+    "cluster_state",
+}
 
 
 def with_text(value, text):
@@ -165,7 +204,8 @@ def with_text(value, text):
 
 
 def awkward(text=AWKWARD):
-    return with_text(run(6, slow=[1], endpoint="http://127.0.0.1:5000"), text)
+    record = run(6, slow=[1], endpoint="http://127.0.0.1:5000")
+    return with_text(with_gpus(record, {(1, 3): 0.8}), text)
 
 
 def unfinished():
