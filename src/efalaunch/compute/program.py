@@ -29,13 +29,13 @@ class Settings:
     size: int = 8192
     #: A new volume reads cuBLAS's hundreds of megabytes from its snapshot.
     start_patience: float = 240.0
-    #: For each later step, beyond its planned length.
+    #: For each other step, beyond its planned length.
     patience: float = 90.0
 
     @property
     def timeout(self) -> float:
         """Past the program's own deadlines for eight GPUs, so that it can say what hung."""
-        return self.start_patience + 6 * self.patience + self.warm_up + self.seconds
+        return 2 * self.start_patience + 5 * self.patience + self.warm_up + self.seconds
 
 
 def settings_for(burn: float | None, *, retest: bool = False) -> Settings:

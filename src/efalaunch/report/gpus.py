@@ -14,8 +14,8 @@ from efalaunch.util.text import plural
 FEW = 64
 _MOST_LISTED = 40
 _SLOWEST = 3
-#: Labels keep this many percent of the width apart, and this far from the edges.
-_LABEL_GAP = 18
+#: The room that a label needs, in percent of a panel.
+_LABEL_WIDTH, _LABEL_HEIGHT = 25, 12
 _GRAVITY = {"wrong": 0, "slow": 1, "suspect": 2, "untested": 3, "ok": 4}
 
 STATUS = {
@@ -64,6 +64,14 @@ def figure(metric: Metric, gpu: GpuFigures, *, unit: bool = False) -> str:
     share = metric.share(gpu)
     value = rate(metric.value(gpu)) + (f" {metric.unit}" if unit else "")
     return value + (f" ({share:.0%})" if measured(share) else "")
+
+
+def drift(gpu: GpuFigures) -> str:
+    """The end of the load against its start, such as '-3%'."""
+    if not measured(gpu.end_over_start):
+        return "-"
+    percent = round(100 * (gpu.end_over_start - 1))
+    return f"{percent:+}%" if percent else "0%"
 
 
 def vote_note(gpus: Sequence[GpuFigures]) -> str:
@@ -131,22 +139,26 @@ def picture(nodes: Sequence[NodeRecord]) -> Picture | None:
     places = [Place(*pair, round(100 * (n + 0.5) / len(pairs), 2)) for n, pair in enumerate(pairs)]
     worst = sorted(places, key=lambda place: (_GRAVITY[place.gpu.status], place.lowest_share))
     amiss = sum(place.gpu.status != "ok" for place in places)
-    panels = [_panel(metric, worst) for metric in METRICS]
+    # The axis always reaches well down, so that a healthy spread looks as small as it is.
+    shares = filter(measured, (m.share(place.gpu) for m in METRICS for place in places))
+    scale = Scale.over([80, 100, *(100 * share for share in shares)], from_zero=False)
+    panels = [_panel(metric, worst, scale) for metric in METRICS]
     listed = worst[: min(amiss + _SLOWEST, _MOST_LISTED)]
     return Picture(places, [panel for panel in panels if panel.marks], listed)
 
 
-def _panel(metric: Metric, worst_first: list[Place]) -> Panel:
+def _panel(metric: Metric, worst_first: list[Place], scale: Scale) -> Panel:
     shares = [(p, share) for p in worst_first if measured(share := metric.share(p.gpu))]
-    # The axis always reaches well down, so that a healthy spread looks as small as it is.
-    scale = Scale.over([85, 100, *(100 * share for _, share in shares)], from_zero=False)
-    marks, labelled = [], list[float]()
+    marks, labelled = [], list[tuple[float, float]]()
     for place, share in shares:
-        gpu = place.gpu
+        gpu, y = place.gpu, scale.y(100 * share)
         # A GPU is marked where it is worst, and one that dissented where it multiplied.
         own = metric is SPEED if gpu.results == "dissented" else share == place.lowest_share
         stands_out = own and gpu.status not in ("ok", "untested")
-        has_room = stands_out and all(abs(place.x - x) >= _LABEL_GAP for x in labelled)
-        labelled += [place.x] if has_room else []
-        marks.append(Mark(place, scale.y(100 * share), stands_out, has_room))
+        has_room = stands_out and all(
+            abs(place.x - across) >= _LABEL_WIDTH or abs(y - down) >= _LABEL_HEIGHT
+            for across, down in labelled
+        )
+        labelled += [(place.x, y)] if has_room else []
+        marks.append(Mark(place, y, stands_out, has_room))
     return Panel(metric, metric.median(place.gpu for place in worst_first), scale, marks)

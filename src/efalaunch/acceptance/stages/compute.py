@@ -40,6 +40,8 @@ class Compute(NodeStage):
         return settings_for(burn).timeout + settings_for(burn, retest=True).timeout
 
     def run(self, session: Session, node: str) -> None:
+        if (burn := session.plan.options.burn) and session.roster.number(node) == 0:
+            session.journal.note(f"Every GPU now computes for {format_duration(burn)}.")
         _test(session, _FIRST, node)
 
     def retest(self, session: Session, nodes: Sequence[str]) -> bool:
@@ -86,6 +88,9 @@ def _test(session: Session, kind: str, node: str) -> None:
         quote = f": {said}" if said and not said.endswith("}") else ""
         text += ending_line(f"it exited with {outcome.exit_code}{quote}")
     session.keep(node, kind, text)
+    if not any(test.error for test in parse_output(text, facts.gpus).values()):
+        # The watch then counts even for a node that is blamed before any other job loads it.
+        session.roster.activity(node).loaded = True
 
 
 def _assess(run: Run) -> Assessment:

@@ -40,14 +40,15 @@ def gpu_compute(call: Call) -> int:
         with node.gpus.held(call.pid, "python3", indexes):
             if call.killed(seconds / _HASTE):
                 return 143
-    lines = list(_lines(node, settings, attempt=call.cwd.name))
+    lines = list(lines_of(node, settings, attempt=call.cwd.name))
     if any("tflops" in line for line in lines):
         node.gpus.ran(indexes, seconds)
     call.out("".join(f"efalaunch-compute {json.dumps(line)}\n" for line in lines))
     return 0
 
 
-def _lines(node: Node, settings: dict[str, Any], attempt: str) -> Iterator[dict[str, object]]:
+def lines_of(node: Node, settings: dict[str, Any], attempt: str) -> Iterator[dict[str, object]]:
+    """Its output. Each `attempt` has noise of its own."""
     yield {"format": 1}
     libraries = node.root.glob("usr/local/cuda-*/lib64/libcublas.so.*")
     library = max(libraries, key=lambda path: release(path.parts[-3][5:]), default=None)
