@@ -1,9 +1,13 @@
 """A line of evidence: where it stands, and its text, safe to print."""
 
-from efalaunch.util.secrets import redact
+from collections.abc import Iterator, Mapping
+from itertools import count
+
+from efalaunch.util.secrets import redact, redact_bytes
 from efalaunch.util.text import printable
 
 _MAX_QUOTE = 600
+_calls = count()
 
 
 class Citation(str):
@@ -18,7 +22,9 @@ class Citation(str):
 
 def safe(text: str) -> str:
     """The text without secrets or anything that could steer a terminal."""
-    return redact(printable(text))
+    text = text if text.isascii() and text.isprintable() else printable(text)
+    # The two agree. The second is far quicker, but takes as long to set up as this many calls.
+    return redact(text) if next(_calls) < 1000 else redact_bytes(text.encode()).decode()
 
 
 def cite(place: str, text: str, around: str = "") -> Citation:
@@ -33,3 +39,31 @@ def cite(place: str, text: str, around: str = "") -> Citation:
     citation = Citation(f"{place}: {text}")
     citation.place, citation.text = place, text
     return citation
+
+
+class FirstLines(Mapping[str, Citation]):
+    """Values, each with the line that first gave it. Few are quoted, so that is put off."""
+
+    __slots__ = ("_lines",)
+
+    def __init__(self) -> None:
+        self._lines: dict[str, tuple[str, str]] = {}
+
+    def add(self, value: str, place: str, text: str) -> None:
+        """Keep a value's line."""
+        self._lines[value] = (
+            place,
+            text if len(text) <= _MAX_QUOTE else cite("", text, value).text,
+        )
+
+    def __getitem__(self, value: str) -> Citation:
+        return cite(*self._lines[value], value)
+
+    def __contains__(self, value: object) -> bool:
+        return value in self._lines
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._lines)
+
+    def __len__(self) -> int:
+        return len(self._lines)

@@ -36,6 +36,8 @@ _TABLE_LINES = {
     "Out of bounds values": TableReader.on_out_of_bounds,
     "Avg bus bandwidth": TableReader.on_average,
 }
+#: These lines hint at the size of a host's job, which adds nothing once NCCL has stated it.
+_SIZE_HINTS = frozenset(map(PROCESS_KEYS.index, ("Init START", "threadThresholds")))
 _VAGUE = ("unexplained", "ending")
 #: How much of the end of each log is searched for wrapped messages, and how much of all logs.
 _WRAPPED_TAIL, _WRAPPED_BYTES = 256 << 10, 4 << 20
@@ -98,11 +100,12 @@ def _compiled() -> tuple[Scanner, list[Route]]:
 class Collector:
     """Reads any number of logs into one set of observations."""
 
-    def __init__(self, only_host: str | None = None, *, pasted: bool = False) -> None:
-        """With `pasted`, the ends of the logs are also searched for wrapped messages."""
+    def __init__(self, only_host: str | None = None, *, whole_job: bool = False) -> None:
+        """With `whole_job`, the ends of the logs are searched for progress and wrapped messages."""
         self.seen = Observations(only_host)
         self._tracebacks = Tracebacks()
-        self._wrapped_bytes_left = _WRAPPED_BYTES * pasted
+        self._wrapped_bytes_left = _WRAPPED_BYTES * whole_job
+        self._whole_job = whole_job
         #: The last line of the file being read that held an error of any kind.
         self._last_trouble = 0
 
@@ -112,7 +115,7 @@ class Collector:
         seen, line, piece = self.seen, 1, None
         seen.file_number, seen.file_name, seen.file_host = seen.file_number + 1, log.name, host
         self._last_trouble = 0
-        repeats = Repeats()
+        repeats, only = Repeats(), seen.hosts.get(seen.only_host) if seen.only_host else None
         for data, after in pairwise(chain(log.pieces(blocks), [b""])):
             if piece:
                 line = piece.line_at(len(piece.data))
@@ -122,6 +125,8 @@ class Collector:
                 seen.saw_nccl |= info or b"NCCL WARN" in data
             for message, keys in scanner.messages(piece, repeats):
                 self._dispatch(message, [routes[key] for key in keys])
+                if only and only.nodes:
+                    repeats.spent = _SIZE_HINTS
             if repeats.channels.full:
                 self._count_channels(repeats)
             if len(after) < _WRAPPED_TAIL and self._wrapped_bytes_left > 0:
@@ -129,7 +134,7 @@ class Collector:
         self._count_channels(repeats)
         for reader in (seen.tables, seen.ras, self._tracebacks):
             reader.end_file()
-        if piece:
+        if piece and self._whole_job:
             self._note_ending(piece)
 
     def _dispatch(self, message: Message, routes: list[Route]) -> None:
@@ -138,7 +143,7 @@ class Collector:
         for literal, own, candidates in routes:
             if literal in message.text:
                 rows += candidates
-                readers += (reader for reader in own if reader not in readers)
+                readers += [reader for reader in own if reader not in readers] if readers else own
         for reader in readers:
             reader(self.seen, message)
         if rows:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from efalaunch.diagnosis.citation import Citation
 from efalaunch.diagnosis.facts import PLUGIN_NETWORKS
 from efalaunch.diagnosis.observations import UNNAMED, Host, Observations, Process
 from efalaunch.model.findings import Transport
@@ -61,15 +62,8 @@ def evidence_of(host: Host, seen: Observations, bare_proof: bool = False) -> Hos
     """Sum up one host. With `bare_proof`, its proof comes without file and line."""
     everyone = host.processes.values()
     named = [process for pid, process in host.processes.items() if pid]
-    proof = [
-        *host.said("plugin").values(),
-        *(line for name, line in host.said("provider").items() if name == "efa"),
-        *[line for name, line in host.said("network").items() if name in PLUGIN_NETWORKS][:1],
-        *host.said("gdr channel").values(),
-        *host.said("completed").values(),
-    ]
-    lines = (line.text if bare_proof else str(line) for line in proof)
     transport = _transport(host, seen)
+    lines = (line.text if bare_proof else str(line) for line in _proof(host))
     return HostEvidence(
         transport=transport,
         providers=frozenset(name for process in everyone for name in process.providers),
@@ -87,6 +81,16 @@ def evidence_of(host: Host, seen: Observations, bare_proof: bool = False) -> Hos
         proof=tuple(dict.fromkeys(lines)) if transport == "efa" else (),
         net_devices=frozenset(host.net_devices),
     )
+
+
+def _proof(host: Host) -> list[Citation]:
+    return [
+        *host.said("plugin").values(),
+        *(line for name, line in host.said("provider").items() if name == "efa"),
+        *[line for name, line in host.said("network").items() if name in PLUGIN_NETWORKS][:1],
+        *host.said("gdr channel").values(),
+        *host.said("completed").values(),
+    ]
 
 
 def span_of(host: Host, hosts_on_a_network: int, listed_hosts: int) -> Span:

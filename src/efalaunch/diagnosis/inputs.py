@@ -10,9 +10,9 @@ from efalaunch.diagnosis.collector import Collector
 from efalaunch.diagnosis.hang import dump_file, dumps, ras
 from efalaunch.diagnosis.job import Claim, claim
 from efalaunch.diagnosis.observations import UNNAMED, Observations
-from efalaunch.diagnosis.source import PIECE_BYTES, STDIN, LogFile, NotTextError, files_in
+from efalaunch.diagnosis.source import PIECE_BYTES, STDIN, LogFile, NotTextError, codec_of, files_in
 from efalaunch.errors import UsageError
-from efalaunch.util.text import encoding_of, name_list, plural
+from efalaunch.util.text import name_list, plural
 
 
 def read_all(paths: list[Path], collector: Collector) -> tuple[list[str], list[Claim]]:
@@ -64,7 +64,7 @@ def _read(log: LogFile, in_folder: bool, host: str, collector: Collector) -> Non
         raise NotTextError(f"{log.name} is a pickle.", "")
     if ras.has_json_report(head.replace(b"\0", b"")):
         start = b"".join(_up_to(dump_file.MAX_BYTES, blocks))
-        text = start.decode(encoding_of(head[:65536]), errors="replace")
+        text = start.decode(codec_of(head), errors="replace").removeprefix("\ufeff")
         data = collector.seen.ras.read_json(text, log.name).encode(errors="replace")
         pieces = (data[at : at + PIECE_BYTES] for at in range(0, len(data), PIECE_BYTES))
         blocks = chain(pieces, blocks)

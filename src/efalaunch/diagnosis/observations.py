@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from efalaunch.diagnosis.citation import Citation
+from efalaunch.diagnosis.citation import Citation, FirstLines
 from efalaunch.diagnosis.hang.dumps import Dump
 from efalaunch.diagnosis.hang.ras import RasReports
 from efalaunch.diagnosis.hang.watchdog import WatchdogLines
@@ -63,7 +64,7 @@ class Host:
     name: str
     processes: dict[str, Process] = field(default_factory=dict)
     #: For each kind of fact, its values, each with the first line that gave it.
-    facts: dict[str, dict[str, Citation]] = field(default_factory=dict)
+    facts: dict[str, FirstLines] = field(default_factory=dict)
     #: The most nodes and ranks in any of its communicators; 0 if never stated.
     nodes: int = 0
     ranks: int = 0
@@ -73,11 +74,11 @@ class Host:
 
     def note(self, kind: str, value: str, message: Message) -> None:
         """Remember the first line that gives this value."""
-        values = self.facts.get(kind) or self.facts.setdefault(kind, {})
+        values = self.facts.get(kind) or self.facts.setdefault(kind, FirstLines())
         if value not in values and len(values) < 16:
-            values[value] = message.cite(value)
+            values.add(value, message.place, message.text)
 
-    def said(self, kind: str) -> dict[str, Citation]:
+    def said(self, kind: str) -> Mapping[str, Citation]:
         """The values of one kind, each with its first line."""
         return self.facts.get(kind, {})
 

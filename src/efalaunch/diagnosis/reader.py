@@ -135,7 +135,7 @@ def diagnose_logs(
     if not given and env_file is None:
         raise UsageError("There is no log to read.", "Name a file or a folder, or - for a pipe.")
     from_file = [] if env_file is None else read_env_file(Path(env_file))
-    collector = Collector(pasted=True)
+    collector = Collector(whole_job=True)
     files, claims = read_all(given, collector)
     seen = collector.seen
     seen.info_on |= any((s.name, s.value.upper()) == ("NCCL_DEBUG", "INFO") for s in from_file)

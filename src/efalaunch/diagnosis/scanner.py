@@ -51,6 +51,11 @@ class Message:
         """Its line number."""
         return self._piece.line_at(self._offset)
 
+    @property
+    def place(self) -> str:
+        """`file:line`."""
+        return f"{self._piece.name}:{self.line}"
+
     @classmethod
     def alone(cls, name: str, line: int, text: str) -> "Message":
         """A message that is not read from a piece."""
@@ -88,7 +93,7 @@ class Message:
 
     def cite(self, around: str = "") -> Citation:
         """`file:line: text`, safe to print, and shortened to keep `around` in view."""
-        return cite(f"{self._piece.name}:{self.line}", self.text, around)
+        return cite(self.place, self.text, around)
 
 
 class Repeats:
@@ -98,6 +103,8 @@ class Repeats:
         self.channels = Channels()
         #: A key, who logged it, and what followed.
         self.known: set[tuple[int, bytes, bytes]] = set()
+        #: Keys that have nothing more to tell.
+        self.spent: frozenset[int] = frozenset()
 
 
 class Scanner:
@@ -140,7 +147,7 @@ class Scanner:
             known.clear()
         stop = 0
         for index, (end, key) in enumerate(hits):
-            if end <= stop:
+            if end <= stop or key in repeats.spent:
                 continue
             # Most of a large log's time goes here, so the usual path calls no Python function.
             if (

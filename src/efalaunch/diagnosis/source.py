@@ -103,7 +103,7 @@ class LogFile:
                 return
         while head:
             yield head
-            head = raw.read(PIECE_BYTES)
+            head = raw.read(PIECE_BYTES) if len(head) == PIECE_BYTES else b""
 
     def _unpack(self, unpacked: Any, packed: "_Rewound") -> Iterator[bytes]:
         total, block = 0, bytearray()
@@ -161,11 +161,17 @@ class _Rewound(io.RawIOBase):
         return data
 
 
+def codec_of(head: bytes) -> str:
+    """The codec of wide text, and otherwise UTF-8, in which stray bytes do no harm."""
+    # Wide text always has NULs, and looking for one is far quicker than detection.
+    codec = encoding_of(head[:65536]) if b"\0" in head[:65536] else "utf-8"
+    return codec if codec.startswith(("utf-16", "utf-32")) else "utf-8"
+
+
 def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
     head = next(blocks, b"")
-    codec = encoding_of(head[:65536])
-    # Stray bytes can look like a byte order mark, but wide text always has NULs.
-    if not codec.startswith(("utf-16", "utf-32")) or b"\0" not in head:
+    codec = codec_of(head)
+    if codec == "utf-8":
         if head := head.removeprefix(codecs.BOM_UTF8):
             yield head
         yield from blocks

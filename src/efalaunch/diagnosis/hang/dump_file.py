@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any, NoReturn
 
-from efalaunch.util.text import encoding_of
+from efalaunch.diagnosis.source import codec_of
 
 MAX_BYTES = 128 << 20
 MAX_CONTAINERS = 10_000_000
@@ -79,7 +79,7 @@ def check_depth(values: list[Any]) -> None:
 
 
 def _text(data: bytes) -> str:
-    return data.decode(encoding_of(data[:4096]), errors="replace")
+    return data.decode(codec_of(data), errors="replace").removeprefix("\ufeff")
 
 
 class _PlainUnpickler(pickle.Unpickler):
