@@ -37,7 +37,11 @@ if TYPE_CHECKING:
     from efalaunch.api.launch import up as up
     from efalaunch.api.ls import Listing as Listing
     from efalaunch.api.ls import ls as ls
+    from efalaunch.api.reboot import reboot as reboot
+    from efalaunch.api.repairs import Repaired as Repaired
+    from efalaunch.api.replace import replace as replace
     from efalaunch.api.report import rejudge as rejudge
+    from efalaunch.api.resize import resize as resize
     from efalaunch.api.results import Preview as Preview
     from efalaunch.api.results import Result as Result
     from efalaunch.api.ssh import open_shell as open_shell
@@ -48,6 +52,7 @@ if TYPE_CHECKING:
     from efalaunch.api.types import InstanceTypes as InstanceTypes
     from efalaunch.api.types import types as types
     from efalaunch.api.verify import verify as verify
+    from efalaunch.cluster.lifecycle.changes import Change as Change
     from efalaunch.errors import AwsError as AwsError
     from efalaunch.errors import CredentialsError as CredentialsError
     from efalaunch.errors import EfalaunchError as EfalaunchError

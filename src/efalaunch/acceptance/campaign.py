@@ -139,7 +139,7 @@ class Campaign:
     def _replaceable(self, judgement: Judgement) -> list[str]:
         if self._waves >= MAX_WAVES or not self._plan.replacements:
             return []
-        return self._culprits(judgement)
+        return list(filter(self._backend.may_replace, self._culprits(judgement)))
 
     def _replace(self, judgement: Judgement) -> list[str]:
         """Replace what may be replaced, and return the new nodes."""
@@ -148,8 +148,9 @@ class Campaign:
         self._replacements -= len(names)
         self._waves = MAX_WAVES if spared else self._waves + bool(names)
         if spared:
-            summary = f"--replace ran out, with {plural(len(spared), 'node')} still to replace."
-            self._advise("replacements-exhausted", summary, "Raise --replace.")
+            flag = self._backend.remedies.limit_flag
+            summary = f"{flag} ran out, with {plural(len(spared), 'node')} still to replace."
+            self._advise("replacements-exhausted", summary, f"Raise {flag}.")
         if not names:
             return []
         self._run_phase("after", names)

@@ -1,7 +1,9 @@
 """`verify`: test a running cluster, and leave it as it was."""
 
 import os
+from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 
 from efalaunch.acceptance.stages import longest_seconds
 from efalaunch.acceptance.store.evidence import now
@@ -10,30 +12,36 @@ from efalaunch.api.results import Result
 from efalaunch.api.variables import with_variables
 from efalaunch.backends.backend import Backend
 from efalaunch.backends.hosts import HostsBackend
+from efalaunch.backends.subset import Subset, only_some
+from efalaunch.cluster.connect.commands import NodeChoice, pick_nodes
+from efalaunch.model.cluster import Node
 from efalaunch.model.endpoints import stand_in
-from efalaunch.model.findings import Finding
 from efalaunch.model.hardware import known_hardware
 from efalaunch.model.options import AccessOptions, AwsOptions, TargetOptions, VerifyOptions, require
 from efalaunch.model.progress import Progress
 from efalaunch.ssh.hosts import read_hosts
-from efalaunch.util.text import plural
 
 
 def verify(
     name: str | None = None,
     tests: VerifyOptions | None = None,
     *,
+    node: NodeChoice | None = None,
     target: TargetOptions | None = None,
     access: AccessOptions | None = None,
     aws: AwsOptions | None = None,
     progress: Progress | None = None,
 ) -> Result:
-    """Test our cluster of this name (or our only one), or else the hosts that `target` gives."""
+    """Test our cluster of this name (or our only one), or else the hosts that `target` gives.
+
+    With `node`, the verdict is about those nodes alone.
+    """
     target, progress = target or TargetOptions(), progress or Progress()
     access = with_variables(access or AccessOptions())
     setup = runs.set_up(tests or VerifyOptions(), "standard")
     if target.hosts is None and not target.slurm:
-        return _verify_ours(name, setup, access, with_variables(aws or AwsOptions()), progress)
+        aws = with_variables(aws or AwsOptions())
+        return _verify_ours(name, node, setup, access, aws, progress)
     require(name is None, "A cluster's name cannot go with --hosts or --slurm.", "Give only one.")
     setup.evidence.hardware = known_hardware(target.type) if target.type else None
     # No call goes to AWS, but hosts in a simulated account must not be reported as real.
@@ -41,7 +49,7 @@ def verify(
     setup.evidence.endpoint = stand_in(next(filter(None, map(os.environ.get, variables)), ""))
     runs.check_baseline(setup)
     with (
-        closing(_backend_for(target, setup, access, progress)) as backend,
+        closing(_backend_for(target, node, setup, access, progress)) as backend,
         runs.run_folder(setup, backend.label, progress) as reporter,
     ):
         runs.run_tests(setup.plan, backend, reporter).clear()
@@ -49,9 +57,18 @@ def verify(
 
 
 def _backend_for(
-    target: TargetOptions, setup: runs.Setup, access: AccessOptions, progress: Progress
+    target: TargetOptions,
+    node: NodeChoice | None,
+    setup: runs.Setup,
+    access: AccessOptions,
+    progress: Progress,
 ) -> Backend:
-    nodes = read_hosts(target.hosts) if target.hosts else []
+    require(
+        node is None or target.hosts,
+        "--node picks from our cluster's nodes, or from those of --hosts.",
+        "List the nodes in a file, and give it as --hosts.",
+    )
+    nodes = _pick(read_hosts(target.hosts), node, setup) if target.hosts else []
     if target.slurm:
         from efalaunch.backends.slurm import SlurmBackend
 
@@ -61,6 +78,7 @@ def _backend_for(
 
 def _verify_ours(
     name: str | None,
+    node: NodeChoice | None,
     setup: runs.Setup,
     access: AccessOptions,
     aws_options: AwsOptions,
@@ -76,22 +94,28 @@ def _verify_ours(
     evidence.hardware, evidence.endpoint = hardware_of(aws, cluster), aws.endpoint
     evidence.cluster, evidence.cluster_state = cluster.name, "running"
     runs.check_baseline(setup)
-    if (missing := cluster.count - len(cluster.nodes)) > 0:
-        evidence.findings.append(
-            Finding(
-                id="nodes-missing",
-                severity="error",
-                summary=f"{missing} of the cluster's {plural(cluster.count, 'node')} no longer "
-                "exist.",
-                remedy="Launch it again. To test what is left, use --hosts.",
-                action="replace",
-            )
-        )
+    chosen = None if node is None else _pick(cluster.nodes, node, setup, cluster.name)
     with runs.run_folder(setup, cluster.name, progress) as reporter:
         journal = reporter.journal
         journal.billing(cluster.hourly_usd, now())
-        backend = Ec2Backend(aws, cluster, access, journal, topology=setup.plan.thorough)
+        whole = Ec2Backend(aws, cluster, access, journal, topology=setup.plan.thorough)
+        backend = whole if chosen is None else Subset(whole, [each.name for each in chosen])
+        if (missing := whole.shortfall()) and chosen is None:
+            evidence.findings.append(missing)
+        elif missing:
+            evidence.advisories.append(replace(missing, severity="warning"))
         with closing(backend):
             runs.run_tests(setup.plan, backend, reporter).clear()
+        evidence.advisories += whole.remember(reporter.record(reporter.judge()))
         record = runs.finish(reporter, backend, aws_options, launched=False)
-        return Result(record, journal.folder, backend.cluster)
+        return Result(record, journal.folder, whole.cluster)
+
+
+def _pick(
+    nodes: Sequence[Node], choice: NodeChoice | None, setup: runs.Setup, cluster: str | None = None
+) -> list[Node]:
+    """The nodes that --node names. The reports say so if others are left out."""
+    chosen = pick_nodes(nodes, choice, cluster)
+    if len(chosen) < len(nodes):
+        setup.evidence.advisories.append(only_some([node.name for node in chosen], len(nodes)))
+    return chosen

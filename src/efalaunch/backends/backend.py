@@ -22,6 +22,8 @@ class Remedies:
     unreachable: str = "Check the way to it and the node itself, or replace it."
     #: How to get another node in the place of a bad one.
     replace: str = ""
+    #: The flag that limits replacements.
+    limit_flag: str = "--replace"
 
 
 class Backend(ABC):
@@ -51,6 +53,10 @@ class Backend(ABC):
     def advisories(self) -> Sequence[Finding]:
         """What else people should know. It does not change the verdict."""
         return ()
+
+    def may_replace(self, name: str) -> bool:
+        """Whether this run may swap that node out."""
+        return True
 
     def replace(self, names: Sequence[str], progress: Progress) -> Mapping[str, str]:
         """Swap these nodes for new ones, and return each one's successor."""

@@ -1,5 +1,6 @@
 """One of our own clusters on EC2."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -8,17 +9,27 @@ from efalaunch.aws.instances import find_instances
 from efalaunch.aws.session import Aws
 from efalaunch.backends.backend import Backend, Remedies
 from efalaunch.cluster.connect.access import open_cluster
-from efalaunch.cluster.lifecycle.inventory import describe_context, refresh, with_topology
+from efalaunch.cluster.lifecycle.inventory import (
+    carry_over,
+    describe_context,
+    refresh,
+    with_topology,
+)
 from efalaunch.cluster.lifecycle.replace import remove_nodes, replace_nodes
+from efalaunch.cluster.lifecycle.retired_hosts import remember_gpus
+from efalaunch.cluster.lifecycle.verdicts import record_verdicts
 from efalaunch.cluster.plan.request import LaunchPlan
 from efalaunch.errors import EfalaunchError
 from efalaunch.jobs.launcher import Launcher
 from efalaunch.jobs.mpirun import MpirunLauncher
 from efalaunch.model import tags
 from efalaunch.model.cluster import Cluster, Node
+from efalaunch.model.findings import Finding
 from efalaunch.model.options import AccessOptions
 from efalaunch.model.progress import Progress
+from efalaunch.model.record import RunRecord
 from efalaunch.model.remote import MAX_OUTPUT_BYTES, Outcome
+from efalaunch.util.text import plural
 
 
 class ClusterShell:
@@ -63,10 +74,6 @@ class Ec2Backend(Backend):
     """`cluster` follows each change to its nodes."""
 
     shell: ClusterShell
-    remedies = Remedies(
-        unreachable="Check the route, the key and its console output, or replace it.",
-        replace="`efalaunch accept --replace N` replaces such nodes.",
-    )
 
     def __init__(
         self,
@@ -84,6 +91,12 @@ class Ec2Backend(Backend):
         self.label = cluster.name
         self.shell = ClusterShell(aws, self.cluster, access, progress)
         self._fresh = True
+        replacing = aws.options.command("replace", cluster.name, "--node", "N")
+        self.remedies = Remedies(
+            unreachable=f"Check the route, the key and its console output. `{replacing}` "
+            "replaces a node that is dead.",
+            replace=f"`{replacing}` puts a tested node in its place.",
+        )
 
     def nodes(self) -> Sequence[Node]:
         """A listing can lag, so a node counts as gone only once EC2 shows it as ended."""
@@ -103,6 +116,31 @@ class Ec2Backend(Backend):
     def context(self) -> dict[str, str]:
         return describe_context(self._aws, self.cluster)
 
+    def commands_for(self, causes: Mapping[str, str]) -> list[str]:
+        numbers = ",".join(re.sub(r"^node-(?=\d+$)", "", name) for name in causes)
+        return [self._aws.options.command("replace", self.cluster.name, "--node", numbers)]
+
+    def shortfall(self) -> Finding | None:
+        """The error of a cluster that has lost nodes."""
+        cluster, command = self.cluster, self._aws.options.command
+        if (missing := cluster.count - len(cluster.nodes)) <= 0:
+            return None
+        return Finding(
+            id="nodes-missing",
+            severity="error",
+            summary=f"{missing} of the cluster's {plural(cluster.count, 'node')} no longer "
+            f"{'exists' if missing == 1 else 'exist'}.",
+            remedy=f"`{command('replace', cluster.name, '--bad')}` fills the gap, and "
+            f"`{command('resize', cluster.name, '--count', str(len(cluster.nodes)))}` makes do "
+            "with what is left.",
+            action="replace",
+        )
+
+    def remember(self, record: RunRecord) -> list[Finding]:
+        """Keep each tested node's verdict with the cluster, and its GPUs' UUIDs on this machine."""
+        remember_gpus(self.cluster.id, record)
+        return record_verdicts(self._aws, self.cluster, record)
+
     def replace(self, names: Sequence[str], progress: Progress) -> Mapping[str, str]:
         if self._plan is None:
             return super().replace(names, progress)
@@ -114,11 +152,16 @@ class Ec2Backend(Backend):
             with suppress(EfalaunchError):
                 self._become(refresh(self._aws, self.cluster))
             raise
-        self._become(with_topology(self._aws, cluster) if self._topology else cluster)
+        self.follow(cluster)
         return successors
 
     def remove(self, names: Sequence[str], progress: Progress) -> None:
         self._become(remove_nodes(self._aws, self.cluster, names, progress))
+
+    def follow(self, cluster: Cluster) -> None:
+        """Take the cluster's nodes to be these from now on."""
+        cluster = carry_over(self.cluster, cluster)
+        self._become(with_topology(self._aws, cluster) if self._topology else cluster)
 
     def _become(self, cluster: Cluster) -> None:
         self.cluster, self._fresh = cluster, True

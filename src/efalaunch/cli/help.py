@@ -14,6 +14,7 @@ HEADINGS = {
     "VerifyOptions": "Tests",
     "HealthOptions": "What to judge, and whom to tell",
     "WatchOptions": "Watching",
+    "RepairTests": "Tests",
     "AccessOptions": "Reaching the nodes",
     "AwsOptions": "AWS account",
     "Output": "Output",

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import efalaunch
-from efalaunch.cli.arguments import ClusterName
+from efalaunch.cli.arguments import ClusterName, Nodes
 from efalaunch.cli.output import Output
 from efalaunch.cli.results import show_result
 from efalaunch.model.options import AccessOptions, AwsOptions, TargetOptions, VerifyOptions
@@ -18,6 +18,7 @@ def verify(
     aws: AwsOptions,
     output: Output,
     name: ClusterName = None,
+    node: Nodes = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", hidden=True)] = False,
 ) -> int:
     """Test a running cluster, ours or anyone's, and leave it as it was.
@@ -26,6 +27,6 @@ def verify(
     """
     with output.progress() as progress:
         result = efalaunch.verify(
-            name, tests, target=target, access=access, aws=aws, progress=progress
+            name, tests, node=node or None, target=target, access=access, aws=aws, progress=progress
         )
     return show_result(output, result)

@@ -23,17 +23,21 @@ _INCLUDE = "Include efalaunch/config"
 
 
 def share_node_key(
-    shell: Shell, cluster: Cluster, names: Collection[str] | None = None
+    shell: Shell,
+    cluster: Cluster,
+    names: Collection[str] | None = None,
+    key: Ed25519PrivateKey | None = None,
 ) -> list[Finding]:
     """Give these nodes (default: all) a common key, and the host keys of the whole cluster.
 
     After a replacement, call it for the old nodes too: they have yet to learn the new host keys.
+    `key` is the one that those have already, which only the launching machine can derive.
     """
     chosen = [node for node in cluster.nodes if names is None or node.name in names]
     # A host key is known in full only once we have logged in to its node.
     unseen = [node.name for node in chosen if not _known_hosts(cluster, [node])]
     fan_out(lambda name: run_repeatable(shell, name, "# say hello", _TIMEOUT), unseen)
-    script = _script(_node_key(cluster), cluster.nodes, _known_hosts(cluster, cluster.nodes))
+    script = _script(key or _node_key(cluster), cluster.nodes, _known_hosts(cluster, cluster.nodes))
     outcomes = fan_out(
         lambda n: run_repeatable(shell, n, script, _TIMEOUT), [n.name for n in chosen]
     )

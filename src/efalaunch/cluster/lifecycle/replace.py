@@ -1,4 +1,4 @@
-"""Swapping some of a cluster's nodes for new ones."""
+"""Swapping nodes for new ones during `accept`, which still has the plan of its launch."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -51,7 +51,7 @@ def replace_nodes(
         if isinstance(error, EfalaunchError):
             raise _explained(error, plan, cluster, len(names)) from error
         raise
-    _end(aws, cluster, old)
+    end_nodes(aws, cluster, old)
     now = replace(now, nodes=tuple(node for node in now.nodes if node.instance_id not in old))
     return now, dict(zip(names, map(node_name, numbers), strict=True))
 
@@ -65,7 +65,9 @@ def remove_nodes(aws: Aws, cluster: Cluster, names: Sequence[str], progress: Pro
     set_tag(
         aws, [node.instance_id for node in left if node.instance_id], tags.COUNT, str(len(left))
     )
-    _end(aws, cluster, [n.instance_id for n in cluster.nodes if n.name in names and n.instance_id])
+    end_nodes(
+        aws, cluster, [n.instance_id for n in cluster.nodes if n.name in names and n.instance_id]
+    )
     return replace(cluster, nodes=left, count=len(left))
 
 
@@ -76,7 +78,8 @@ def _next_number(aws: Aws, cluster: Cluster, names: Sequence[str]) -> int:
     return 1 + max(cluster.count - 1, *map(node_number, known), *map(number_of, gone))
 
 
-def _end(aws: Aws, cluster: Cluster, ids: Sequence[str]) -> None:
+def end_nodes(aws: Aws, cluster: Cluster, ids: Sequence[str]) -> None:
+    """Terminate these instances, or raise."""
     refused = terminate(aws, cluster.id, ids).refused
     if refused:
         raise AwsError(
@@ -123,7 +126,7 @@ class _Launcher:
                 f"There is no room for spare nodes ({error_code(error)}), so the old ones go "
                 "first. EC2 may hand the same hosts back."
             )
-            _end(aws, self.cluster, old)
+            end_nodes(aws, self.cluster, old)
             batch.wait_until_terminated(aws, self.cluster.id, old)
             self._send(batch.FULL | NO_CAPACITY, max(wait, RELEASE_SECONDS))
         return batch.wait_until_running(aws, self.cluster.id, self.ids, self.progress)

@@ -141,7 +141,7 @@ class LaunchPlan:
             "IamInstanceProfile": dict(self.profile),
             "UserData": self.user_data(deadline),
             "InstanceInitiatedShutdownBehavior": "terminate" if deadline else None,
-            **self._purchase(),
+            **purchase_arguments(self.market, self.reservation.id if self.reservation else None),
             "TagSpecifications": [
                 *tag_specifications(self._node_tags(placement, deadline, numbers), "instance"),
                 *tag_specifications(self.tags, *tagged),
@@ -175,22 +175,6 @@ class LaunchPlan:
             *({"DeviceName": device, "Ebs": dict(always)} for device in self.image.other_volumes),
         ]
 
-    def _purchase(self) -> dict[str, Any]:
-        arguments: dict[str, Any] = {}
-        if self.market != "on-demand":
-            arguments["InstanceMarketOptions"] = {"MarketType": self.market}
-        if self.market == "spot":
-            # A persistent request would launch the nodes again after teardown.
-            arguments["InstanceMarketOptions"]["SpotOptions"] = {
-                "SpotInstanceType": "one-time",
-                "InstanceInterruptionBehavior": "terminate",
-            }
-        if self.reservation:
-            arguments["CapacityReservationSpecification"] = {
-                "CapacityReservationTarget": {"CapacityReservationId": self.reservation.id}
-            }
-        return arguments
-
     def _node_tags(
         self, placement: Placement, deadline: datetime | None, numbers: range
     ) -> dict[str, str]:
@@ -205,3 +189,21 @@ class LaunchPlan:
             **({tags.HOURLY_USD: str(price)} if price else {}),
             **({tags.DEADLINE: deadline.strftime("%Y-%m-%dT%H:%M:%SZ")} if deadline else {}),
         }
+
+
+def purchase_arguments(market: Market, reservation_id: str | None) -> dict[str, Any]:
+    """RunInstances' arguments for how the nodes are bought."""
+    arguments: dict[str, Any] = {}
+    if market != "on-demand":
+        arguments["InstanceMarketOptions"] = {"MarketType": market}
+    if market == "spot":
+        # A persistent request would launch the nodes again after teardown.
+        arguments["InstanceMarketOptions"]["SpotOptions"] = {
+            "SpotInstanceType": "one-time",
+            "InstanceInterruptionBehavior": "terminate",
+        }
+    if reservation_id:
+        arguments["CapacityReservationSpecification"] = {
+            "CapacityReservationTarget": {"CapacityReservationId": reservation_id}
+        }
+    return arguments

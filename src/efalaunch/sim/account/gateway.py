@@ -12,7 +12,16 @@ from botocore.model import OperationModel
 from efalaunch.sim.account import prices, wire
 from efalaunch.sim.account.actions import find_action
 from efalaunch.sim.account.cfn.preset import deploy_packaged_stacks
-from efalaunch.sim.account.ec2 import blocks, catalog, instances, launch, routing, status, tags
+from efalaunch.sim.account.ec2 import (
+    blocks,
+    catalog,
+    feedback,
+    instances,
+    launch,
+    routing,
+    status,
+    tags,
+)
 from efalaunch.sim.account.ec2.default_vpc import build_default_vpc
 from efalaunch.sim.account.ec2.groups import drop_self_egress, restore_self_egress
 from efalaunch.sim.account.ec2.images import publish_images
@@ -27,7 +36,7 @@ from efalaunch.sim.account.wire import Json
 #: The longest that a reply is held for a test.
 HOLD_SECONDS = 120
 #: Importing a module registers its actions. These import the rest.
-ACTION_MODULES = (blocks, instances, launch, prices, routing, status, tags)
+ACTION_MODULES = (blocks, feedback, instances, launch, prices, routing, status, tags)
 #: botocore's name for each service that the layer reads, by its name in a signature.
 _SERVICES = {
     "ec2": "ec2", "cloudformation": "cloudformation", "sts": "sts", "ssm": "ssm", "iam": "iam",
