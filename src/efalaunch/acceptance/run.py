@@ -12,6 +12,7 @@ from efalaunch.acceptance.store.evidence import Evidence
 from efalaunch.acceptance.store.raw import RawFiles
 from efalaunch.checks.probe import NodeFacts
 from efalaunch.diagnosis.hosts import HostEvidence
+from efalaunch.jobs.job import JobRecord
 from efalaunch.model.findings import Finding
 from efalaunch.model.hardware import KNOWN_HARDWARE, Hardware
 from efalaunch.nccl.catalog import QUICK
@@ -98,14 +99,12 @@ class Run:
 
     @cached_property
     def results(self) -> list[JobResult]:
-        """Every job, in the order in which they ended."""
-        hostnames = {name: facts.toolchain.hostname for name, facts in self.facts.items()}
+        """Every job on the hosts, in the order in which they ended."""
         results: list[JobResult] = []
         pair_logs: dict[str, HostEvidence] = {}
         for job in self.evidence.jobs:
             like = [] if job.logged else [pair_logs[n] for n in job.nodes if n in pair_logs]
-            read = partial(read_job, job, self.evidence, self.raw, self.hardware, hostnames, like)
-            result = self.raw.remember(job.id, (self.hardware[job.nodes[0]], len(like)), read)
+            result = self._read(job, like)
             results.append(result)
             if result.scope == "pair":
                 pair_logs |= result.logs
@@ -117,6 +116,20 @@ class Run:
             else as_tooling_failure(r, self.raw.output(r.job.id))
             for r in results
         ]
+
+    @cached_property
+    def in_image(self) -> list[JobResult]:
+        """Every job inside --container's image. Only that stage judges them."""
+        container = self.evidence.container
+        return [self._read(job, []) for job in container.jobs] if container else []
+
+    @cached_property
+    def _hostnames(self) -> dict[str, str]:
+        return {name: facts.toolchain.hostname for name, facts in self.facts.items()}
+
+    def _read(self, job: JobRecord, like: list[HostEvidence]) -> JobResult:
+        read = partial(read_job, job, self.evidence, self.raw, self.hardware, self._hostnames, like)
+        return self.raw.remember(job.id, (self.hardware[job.nodes[0]], len(like)), read)
 
     @cached_property
     def pairs(self) -> list[PairResult]:

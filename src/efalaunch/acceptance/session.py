@@ -24,7 +24,7 @@ from efalaunch.model.findings import Finding
 from efalaunch.model.hardware import Hardware
 from efalaunch.model.remote import Outcome, run_repeatable
 from efalaunch.nccl.catalog import Benchmark
-from efalaunch.nccl.launches import benchmark_launch
+from efalaunch.nccl.launches import benchmark_launch, torch_launch
 from efalaunch.nccl.sizing import COLD_SECONDS, size_up
 from efalaunch.util.parallel import fan_out
 from efalaunch.util.secrets import redact
@@ -47,6 +47,7 @@ class Session:
         self.attempt = 0
         self._longest = longest
         self._stopping = threading.Event()
+        self._started: dict[tuple[str, str], Handle] = {}
         journal.evidence.run_id = self.workspace.run_id
 
     @property
@@ -126,13 +127,19 @@ class Session:
             self.roster.lose(node, outcome)
         return not silent
 
+    def start_script(self, node: str, id: str, script: str, timeout: float) -> None:
+        """Start a long script beside whatever comes next. `run_script` sees it to its end."""
+        handle = self._started[node, id] = self.launcher.script(id, node, script, timeout)
+        handle.start()
+
     def run_script(
         self, node: str, id: str, script: str, timeout: float, *, loads_gpus: bool = False
     ) -> JobOutcome:
         """Run a long script on a node that has been prepared."""
         if loads_gpus:
             self._start_sampler(node)
-        handle = self.launcher.script(id, node, script, timeout)
+        started = self._started.pop((node, id), None)
+        handle = started or self.launcher.script(id, node, script, timeout)
         outcome = handle.wait()
         if outcome.loss:
             self._answered(node, outcome.loss)
@@ -141,22 +148,30 @@ class Session:
         return outcome
 
     def run_benchmark(
-        self, id: str, benchmark: Benchmark, nodes: Sequence[str], round: int, logged: bool = True
+        self,
+        id: str,
+        benchmark: Benchmark,
+        nodes: Sequence[str],
+        round: int,
+        logged: bool = True,
+        *,
+        in_image: Callable[[Job], Handle] | None = None,
     ) -> JobRecord:
-        """Run a program of nccl-tests, with a rank for each GPU."""
+        """Run a benchmark with a rank for each GPU: nccl-tests, or `in_image` through PyTorch."""
         tools = {node: self.roster.member(node).tools for node in nodes}
         hardware = next(filter(None, map(self.hardware, nodes)), None)
         gpus = min(each.gpus for each in tools.values())
         memory = min(each.gpu_memory_mib for each in tools.values())
         sizing = size_up(benchmark, hardware, len(nodes), gpus, memory)
         overrides = self.workspace.environment
+        launch = torch_launch if in_image else benchmark_launch
         launches = {
-            node: benchmark_launch(
+            node: launch(
                 benchmark, sizing, each, hardware, gpus=gpus, logged=logged, overrides=overrides
             )
             for node, each in tools.items()
         }
-        warm = all(self.roster.activity(node).warm for node in nodes)
+        warm = not in_image and all(self.roster.activity(node).warm for node in nodes)
         return self.run_ranks(
             id,
             benchmark.name,
@@ -170,6 +185,7 @@ class Session:
                 bandwidth_share=sizing.bandwidth_share,
                 logged=logged,
             ),
+            in_image=in_image,
         )
 
     def run_ranks(
@@ -182,13 +198,17 @@ class Session:
         timeout: float,
         round: int,
         describe: Callable[[JobRecord], JobRecord] = lambda record: record,
+        in_image: Callable[[Job], Handle] | None = None,
     ) -> JobRecord:
-        """Run a job to its end, and record it. --test-timeout takes the place of `timeout`."""
+        """Run a job to its end, and record it. --test-timeout takes the place of `timeout`.
+
+        `in_image` makes the handle of a job that tests --container's image, and not the nodes.
+        """
         members = {node: self.roster.member(node) for node in launches}
         job = Job(id, launches, members, ranks_per_node, self.plan.options.test_timeout or timeout)
         self.start_samplers(job.nodes)
         began, clock = now(), time.monotonic()
-        handle = self.launcher.ranks(job)
+        handle = (in_image or self.launcher.ranks)(job)
         outcome = handle.wait()
         top = heading(self.workspace.run_id, job=id)
         with self.journal.writing():
@@ -209,8 +229,18 @@ class Session:
         )
         record = describe(record)
         if not self.stopping:
-            self._record(record, handle)
+            (self._record_in_image if in_image else self._record)(record, handle)
         return record
+
+    def _record_in_image(self, job: JobRecord, handle: Handle) -> None:
+        """However it went, no node is taken out of the tests for it."""
+        if job.exit_code != 0:
+            for node, outcome in handle.kill().items():
+                self._answered(node, outcome)
+        for activity in map(self.roster.activity, job.nodes):
+            activity.unsent_logs.append(job.id)
+        if container := self.journal.evidence.container:
+            container.jobs.append(job)
 
     def _record(self, job: JobRecord, handle: Handle) -> None:
         for activity in map(self.roster.activity, job.nodes):

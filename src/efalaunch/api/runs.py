@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from efalaunch.acceptance.campaign import Campaign
 from efalaunch.acceptance.plan import Plan
 from efalaunch.acceptance.reports import Reporter
+from efalaunch.acceptance.stages import STAGES
 from efalaunch.acceptance.store.evidence import Evidence
 from efalaunch.acceptance.store.journal import Journal
 from efalaunch.acceptance.verdict.judgement import Judgement
 from efalaunch.acceptance.verdict.waivers import parse_waivers
 from efalaunch.backends.backend import Backend
+from efalaunch.containers.reference import parse_reference
 from efalaunch.errors import EfalaunchError
 from efalaunch.model.options import AwsOptions, Level, VerifyOptions, require
 from efalaunch.model.progress import Progress
@@ -39,6 +41,8 @@ def set_up(options: VerifyOptions, default: Level) -> Setup:
         "--soak repeats pair rounds, which --level quick leaves out.",
         "Use --level standard or deep.",
     )
+    if options.container is not None:
+        parse_reference(options.container)
     check_environment(options.environment)
     hide_values(options.environment)
     level = options.level or ("standard" if options.soak else default)
@@ -134,5 +138,6 @@ def finish(
             steps.append(command("down", evidence.cluster))
     if bad or judgement.run.retired or any(f.id == "bad-path" for f in judgement.findings):
         steps.append(f"efalaunch report {shlex.quote(str(journal.folder))} --support-bundle")
+    steps += [step for stage in STAGES for step in stage.next_steps(judgement.run)]
     evidence.next_steps = steps
     return reporter.write(judgement)

@@ -8,14 +8,17 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from importlib import resources
+from typing import TYPE_CHECKING
 
 from efalaunch.jobs import scripts
 from efalaunch.jobs.handle import Handle
 from efalaunch.jobs.job import Job, JobOutcome
-from efalaunch.jobs.launcher import Launcher
 from efalaunch.jobs.workspace import SCRIPT_TIMEOUT
 from efalaunch.model.remote import Outcome, run_repeatable
 from efalaunch.util.parallel import fan_out
+
+if TYPE_CHECKING:
+    from efalaunch.jobs.launcher import Launcher
 
 #: Seconds that a node's ranks get to end by themselves once another node's have failed.
 STOP_SECONDS = 20
@@ -48,7 +51,7 @@ class DirectJob(Handle):
 
     def __init__(
         self,
-        launcher: Launcher,
+        launcher: "Launcher",
         job: Job,
         files: Mapping[str, str],
         wrap: Wrap = lambda node, folders: Wrapper(),

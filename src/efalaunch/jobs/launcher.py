@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from efalaunch.jobs import scripts
 from efalaunch.jobs.detached import DetachedJob
+from efalaunch.jobs.direct import DirectJob, Wrap
 from efalaunch.jobs.handle import Handle
 from efalaunch.jobs.job import Command, Job
 from efalaunch.jobs.workspace import Workspace
@@ -18,6 +19,11 @@ class Launcher(ABC):
 
     #: Whether the nodes have to log in to each other.
     needs_key = False
+
+    @property
+    def runtimes(self) -> tuple[str, ...]:
+        """The container runtimes that its jobs may use, in order of preference."""
+        return ("docker", "apptainer")
 
     def __init__(self, shell: Shell, environment: Mapping[str, str]) -> None:
         self.workspace = Workspace(shell, environment, with_key=self.needs_key)
@@ -34,6 +40,10 @@ class Launcher(ABC):
     @abstractmethod
     def ranks(self, job: Job) -> Handle:
         """A job whose ranks find each other through MPI. It has not started."""
+
+    def direct(self, job: Job, files: Mapping[str, str], wrap: Wrap) -> Handle:
+        """A job whose ranks are a Python program among `files`, and need no MPI."""
+        return DirectJob(self, job, files, wrap)
 
     def script(self, id: str, node: str, script: str, timeout: float) -> Handle:
         """A job that is one POSIX sh script on one node. It has not started."""

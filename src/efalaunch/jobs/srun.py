@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from functools import cached_property
 
 from efalaunch.jobs.handle import Handle
 from efalaunch.jobs.job import Job, JobOutcome
@@ -75,6 +76,12 @@ class SrunLauncher(Launcher):
         self._allocation = allocation
         listed = programs.finish(programs.start(["srun", "--mpi=list"]), 30)
         self._mpi = "pmix" if "pmix" in listed.stdout + listed.stderr else "pmi2"
+
+    @cached_property
+    def runtimes(self) -> tuple[str, ...]:
+        """Not Docker, whose containers would be outside the allocation."""
+        usage = programs.finish(programs.start(["srun", "--help"]), 30)
+        return ("pyxis", "apptainer") if "--container-image" in usage.stdout else ("apptainer",)
 
     def ranks(self, job: Job) -> Handle:
         argv = self._allocation.step(job.nodes, job.ranks_per_node, self._mpi)

@@ -305,6 +305,13 @@ class VerifyOptions(JudgeOptions):
             "PATH|none",
         ),
     )
+    container: str | None = field(
+        default=None, metadata=option("Also prove EFA from inside this image.", "REF")
+    )
+    container_python: str | None = field(
+        default=None,
+        metadata=option("The image's interpreter. Default: python3, or else python.", "PATH"),
+    )
     env: tuple[str, ...] = field(
         default=(), metadata=option("Set this in every rank; repeatable.", "KEY=VALUE")
     )
@@ -320,6 +327,13 @@ class VerifyOptions(JudgeOptions):
             f"--test-timeout {self.test_timeout or 0:g} is out of range.",
             f"Give 1 to {MAX_TEST_TIMEOUT} seconds.",
         )
+        if (python := self.container_python) is not None:
+            require(self.container, "--container-python needs --container.", "Add --container.")
+            require(
+                re.fullmatch(r"[\w/][\w ./+@-]{0,499}", python) and python == python.strip(),
+                f"--container-python {python[:60]!r} is not a program's name or path.",
+                "Write it like /opt/conda/bin/python.",
+            )
         for setting in self.env:
             require(
                 re.match(r"[A-Za-z_][A-Za-z0-9_]*=[^\x00]*\Z", setting),

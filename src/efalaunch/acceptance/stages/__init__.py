@@ -5,7 +5,9 @@ from efalaunch.acceptance.stages.after_load import AfterLoad
 from efalaunch.acceptance.stages.collectives import Alltoall, Collectives
 from efalaunch.acceptance.stages.compute import Compute
 from efalaunch.acceptance.stages.conda import Conda
+from efalaunch.acceptance.stages.container import Container
 from efalaunch.acceptance.stages.dcgm import Dcgm
+from efalaunch.acceptance.stages.image import StartPull, SurveyImage
 from efalaunch.acceptance.stages.one_node import OneNode
 from efalaunch.acceptance.stages.pairs import Pairs
 from efalaunch.acceptance.stages.probe import Probe
@@ -16,15 +18,18 @@ from efalaunch.model.hardware import Hardware
 #: Within a phase they run, and are judged, in this order.
 STAGES: tuple[Stage, ...] = (
     Probe(),
+    StartPull(),
     Conda(),
     OneNode(),
     Dcgm(),
+    SurveyImage(),
     AfterLoad(),
     Compute(),
     Pairs(),
     Collectives(),
     Alltoall(),
     Pytorch(),
+    Container(),
 )
 
 _LONGEST_BOOT = 1800.0

@@ -53,6 +53,10 @@ class Stage(ABC):
         """By job id, its jobs that look fine by themselves and are not."""
         return {}
 
+    def next_steps(self, run: Run) -> list[str]:
+        """Commands that it has shown to work, for the end of the report."""
+        return []
+
 
 class NodeStage(Stage):
     """A test of each node alone. A node starts on the next one without waiting for the others."""

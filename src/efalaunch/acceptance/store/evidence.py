@@ -30,6 +30,17 @@ def now() -> datetime:
 
 
 @dataclass
+class ContainerRun:
+    """The test of --container's image."""
+
+    reference: str
+    #: How to start the image as it was tested.
+    command: str = ""
+    #: Kept apart from the host's jobs, since they say nothing of the nodes.
+    jobs: list[JobRecord] = field(default_factory=list)
+
+
+@dataclass
 class Evidence:
     """Everything about a run that is not a node's or a job's own output."""
 
@@ -65,6 +76,7 @@ class Evidence:
     python: str | None = None
     waived: list[str] = field(default_factory=list)
     remedies: Remedies = field(default_factory=Remedies)
+    container: ContainerRun | None = None
 
 
 def save_evidence(evidence: Evidence, folder: Path) -> None:
@@ -84,6 +96,7 @@ def load_evidence(folder: Path) -> Evidence:
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UsageError(f"{path} is from a newer release.", "Upgrade efalaunch.")
     evidence = from_data(Evidence, document, path, again)
-    if any(not job.nodes or set(job.nodes) - evidence.nodes.keys() for job in evidence.jobs):
+    jobs = [*evidence.jobs, *(evidence.container.jobs if evidence.container else ())]
+    if any(not job.nodes or set(job.nodes) - evidence.nodes.keys() for job in jobs):
         raise UsageError(f"{path} is damaged: a test names a node that is not listed.", again)
     return evidence

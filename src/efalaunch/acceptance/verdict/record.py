@@ -23,6 +23,19 @@ def record_of(judgement: Judgement) -> RunRecord:
         witness |= dict.fromkeys(result.proven, result)
     statuses = {id: status for stage in STAGES for id, status in stage.statuses(run).items()}
     final = {result.job.id for result in run.final}
+    tests = (
+        _test(r, statuses.get(r.job.id), current=r.scope != "cluster" or r.job.id in final)
+        for r in run.results
+    )
+    last = {result.job.round for result in run.final}
+    in_image = (
+        replace(
+            _test(r, None, current=r.job.round in last),
+            name="container_split" if r.split else f"container_{r.job.name}",
+            status=statuses[r.job.id],
+        )
+        for r in run.in_image
+    )
     return RunRecord(
         verdict=judgement.verdict,
         endpoint=evidence.endpoint,
@@ -30,10 +43,7 @@ def record_of(judgement: Judgement) -> RunRecord:
             _node(entry, _status(entry, judgement, good), judgement, witness.get(name))
             for name, entry in evidence.nodes.items()
         ),
-        tests=tuple(
-            _test(r, statuses.get(r.job.id), current=r.scope != "cluster" or r.job.id in final)
-            for r in run.results
-        ),
+        tests=(*tests, *in_image),
         pair_rounds=len({r.job.round for r in run.results if r.scope == "pair"}),
         findings=tuple(worst_first([*findings, *evidence.advisories])),
         level=evidence.level,

@@ -15,6 +15,10 @@ NEVER_WAIVED = frozenset(
         *("efa-unproven", "socket-fallback", "not-efa", "evidence-misplaced", "single-node"),
         *("not-tested", "incomplete", "test-unreadable", "test-lost", "tooling-failed"),
         *("wrong-results", "gpu-wrong-results", "pytorch-unproven"),
+        *("container-runtime-missing", "container-pull-failed", "container-not-started"),
+        *("container-no-pytorch", "container-no-plugin", "container-plugin-off-path"),
+        *("container-plugin-shadowed", "container-plugin-broken", "container-cuda-mismatch"),
+        *("container-not-efa", "container-failed", "container-unproven"),
     }
 )
 _BASELINE_IDS = (

@@ -21,11 +21,11 @@ zcat
 
 #: Programs that the simulator's own process answers, through `libexec/call`.
 _CALLED = """
-halt killall pgrep pkill poweroff reboot shutdown ssh systemd-run train
+docker halt killall pgrep pkill poweroff reboot shutdown ssh systemd-run train
 """.split()  # noqa: SIM905
 
 #: Programs that would reach the network or change this machine, and only say so.
-_REFUSED = "apt apt-get aws curl dnf docker mount pip pip3 scp wget yum".split()  # noqa: SIM905
+_REFUSED = "apt apt-get aws curl dnf mount pip pip3 scp wget yum".split()  # noqa: SIM905
 
 
 class Shelf:

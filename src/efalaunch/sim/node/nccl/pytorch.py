@@ -25,7 +25,7 @@ def torch_all_reduce(call: Call, meetings: Meetings, cloud: Cloud) -> int:
         requests = [json.loads(each.argv[1]) for each in calls]
         total = sum(each["value"] for each in requests)
         if request["backend"] == "nccl":
-            processes = [_process(*each) for each in zip(calls, requests, strict=True)]
+            processes = [load_process(*each) for each in zip(calls, requests, strict=True)]
             error = _all_reduce(processes, request["bytes"], cloud)
             for each, process in zip(calls, processes, strict=True):
                 process.flush_log()
@@ -45,7 +45,8 @@ def torch_all_reduce(call: Call, meetings: Meetings, cloud: Cloud) -> int:
     return meetings.join(call, request["meeting"], request["rank"], request["size"], act)
 
 
-def _process(call: Call, request: dict[str, Any]) -> Process:
+def load_process(call: Call, request: dict[str, Any]) -> Process:
+    """A rank, with the libraries that its interpreter would load."""
     packages = Path(request["packages"])
     static = find_library("libtorch_cuda.so", [f"{packages}/torch/lib"])
     nccl = static or find_library("libnccl.so.2", [f"{packages}/nvidia/nccl/lib"])

@@ -1,0 +1,1 @@
+"""The user's container image: pulling it, starting it, and saying what it lacks."""

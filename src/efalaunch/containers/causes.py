@@ -1,0 +1,90 @@
+"""Why NCCL did not use EFA inside an image, and how to mend the image."""
+
+from collections.abc import Sequence
+from posixpath import basename, dirname
+
+from efalaunch.containers.survey import Plugin, Survey
+from efalaunch.diagnosis.hosts import HostEvidence
+from efalaunch.model.findings import Finding
+from efalaunch.util.text import name_list
+
+_INSTALL = (
+    "In the Dockerfile run the EFA installer (`efa_installer.sh -y --skip-kmod --skip-limit-conf "
+    "--no-verify`), and put /opt/amazon/ofi-nccl/lib and /opt/amazon/efa/lib on LD_LIBRARY_PATH."
+)
+_ORDINARY = {"NCCL_NET": ("libfabric", "aws libfabric", "ofi"), "FI_PROVIDER": ("efa",)}
+
+
+def why_not_efa(survey: Survey, log: HostEvidence, loaded: Sequence[str]) -> Finding:
+    """`log` is of ranks that were not on EFA, and `loaded` the plugins that they had mapped."""
+    used = name_list(sorted(log.providers - {"efa"}) or sorted(log.networks)) or "no network"
+    id, cause, remedy, evidence = _cause(survey, log, loaded)
+    return Finding(
+        id=id,
+        severity="error",
+        summary=f"In the image NCCL used {used}, not EFA: {cause}.",
+        remedy=remedy,
+        evidence=evidence,
+        action="fix",
+    )
+
+
+def _cause(
+    survey: Survey, log: HostEvidence, loaded: Sequence[str]
+) -> tuple[str, str, str, tuple[str, ...]]:
+    plugins = survey.plugins or ()
+    aws = sorted((p for p in plugins if p.is_aws), key=lambda p: not _is_asked_for(p, survey))
+    others = [plugin.path for plugin in plugins if not plugin.is_aws]
+    settings = tuple(f"{name}={value}" for name, value in survey.settings.items())
+    if setting := _rules_out_efa(survey):
+        return "container-not-efa", f"{setting} rules it out", "Remove that setting.", ()
+    if log.plugin_version or survey.plugins is None:
+        cause = "the plugin found no usable EFA device" if log.plugin_version else "see its log"
+        remedy = f"libfabric and rdma-core have to be builds with the efa provider. {_INSTALL}"
+        return "container-not-efa", cause, remedy, tuple(loaded)
+    if not aws:
+        evidence = tuple(f"{path} is another network's plugin" for path in others)
+        return "container-no-plugin", "it has no aws-ofi-nccl plugin", _INSTALL, evidence
+    plugin, major = aws[0], (survey.cuda or "").partition(".")[0]
+    if "libcudart" in plugin.error and plugin.cuda and major not in ("", str(plugin.cuda)):
+        cause = f"its plugin was built for CUDA {plugin.cuda}, and its PyTorch has CUDA {major}"
+        remedy = f"Build aws-ofi-nccl against CUDA {major}, or use a newer EFA installer."
+        return "container-cuda-mismatch", cause, remedy, (plugin.error,)
+    mend = _on_the_path(plugin, survey)
+    answered = others and not survey.wanted_error and survey.wanted in map(basename, others)
+    if answered or any(path in others for path in loaded):
+        rival = next(iter(loaded), None) or others[0]
+        cause = f"{'HPC-X' if 'hpcx' in rival else 'another'}'s plugin is found before AWS's"
+        remedy = f"{mend} Or delete {rival}." if "hpcx" in rival else mend
+        return "container-plugin-shadowed", cause, remedy, (rival, plugin.path, *settings)
+    if survey.wanted_error.startswith(f"{survey.wanted}: cannot open"):
+        cause = f"the loader finds no {survey.wanted}, though the image has {plugin.path}"
+        return "container-plugin-off-path", cause, mend, settings
+    if error := plugin.error or survey.wanted_error:
+        remedy = f"Put what it needs on LD_LIBRARY_PATH. {_INSTALL}"
+        return "container-plugin-broken", "its plugin cannot be loaded", remedy, (error, *settings)
+    remedy = f"Its NCCL may be too old or too new for the plugin. {_INSTALL}"
+    return "container-not-efa", "NCCL did not take its plugin", remedy, (plugin.path, *settings)
+
+
+def _is_asked_for(plugin: Plugin, survey: Survey) -> bool:
+    return basename(plugin.path) == basename(survey.wanted)
+
+
+def _rules_out_efa(survey: Survey) -> str:
+    if survey.settings.get("NCCL_NET_PLUGIN", "").lower() == "none":
+        return "NCCL_NET_PLUGIN=none"
+    for name, ordinary in _ORDINARY.items():
+        value = survey.settings.get(name, "")
+        if value and set(value.lower().split(",")).isdisjoint(ordinary):
+            return f"{name}={value[:60]}"
+    return ""
+
+
+def _on_the_path(plugin: Plugin, survey: Survey) -> str:
+    """The Dockerfile's line that makes NCCL find this plugin first."""
+    line = f"ENV LD_LIBRARY_PATH={dirname(plugin.path)}:/opt/amazon/efa/lib:$LD_LIBRARY_PATH"
+    if not _is_asked_for(plugin, survey):
+        short = basename(plugin.path).removeprefix("libnccl-net-").removesuffix(".so")
+        line += f" NCCL_NET_PLUGIN={plugin.path if short == 'libnccl-net' else short}"
+    return f"Add `{line}` to the Dockerfile."
