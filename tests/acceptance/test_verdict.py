@@ -129,6 +129,22 @@ def test_no_waiver_makes_up_for_missing_proof(make, id):
     assert cluster.test(waive=(id,), **QUICK).verdict == "inconclusive"
 
 
+def test_a_node_that_ended_after_its_tests_does_not_pass_by_a_waiver(make):
+    cluster = make(2)
+    cluster.efficiency = 0.3
+    after = Outcome(0, cluster[1].prints("after"))
+    cluster[1].answers["look again"] = lambda: cluster.machines.pop("node-1") and after
+    run = cluster.test(waive=("unreachable",), **QUICK)
+    assert (run.verdict, run.finding("not-tested").nodes) == ("inconclusive", ("node-1",))
+
+
+def test_a_node_that_no_peer_can_start_ranks_on_is_not_taken_for_broken_tooling(make):
+    cluster = make(3)
+    cluster[1].answers["pair"] = JobOutcome("mpirun", "exited", 255, "ssh: Permission denied")
+    run = cluster.test()
+    assert (run.nodes("bad"), run.nodes("good")) == ([1], [0, 2])
+
+
 @pytest.mark.parametrize(
     ("id", "said"),
     [("socket-fallback", "cannot be"), ("wrong-results", "cannot be"), ("gpu-xdi", "gpu-xid")],

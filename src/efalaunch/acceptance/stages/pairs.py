@@ -7,6 +7,7 @@ from itertools import count
 
 from efalaunch.acceptance.isolation.blame import Pair, assign_blame
 from efalaunch.acceptance.isolation.findings import pair_findings
+from efalaunch.acceptance.isolation.pairs import PairResult
 from efalaunch.acceptance.isolation.rounds import (
     MAX_ROUNDS,
     SCREENING_ROUNDS,
@@ -95,10 +96,17 @@ def _standing(session: Session, nodes: Sequence[str]) -> Standing:
     hopeless = bool(results) and all(
         result.never_started and not result.broke for result in results
     )
+    # Until some pair starts, these are put down to the tooling. One node can cause them all, so
+    # the next round has to leave it out.
+    unstarted = [
+        PairResult(r.job.nodes[0], r.job.nodes[-1], r.job.round, passed=False)
+        for r in results
+        if r.never_started and not r.broke
+    ]
     ceilings = (result.measured.ceiling for result in results)
     return Standing(
         nodes=[] if hopeless and len(results) > 2 else list(filter(session.is_ready, nodes)),
-        results=run.pairs,
+        results=[*run.pairs, *unstarted],
         excused=session.roster.out(),
         ceiling=max(filter(None, ceilings), default=None),
     )

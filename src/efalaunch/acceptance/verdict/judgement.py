@@ -86,6 +86,8 @@ def _gaps(run: Run, found: Sequence[Finding]) -> Iterator[Finding]:
         yield _gap("single-node", summary, "Test two nodes or more.", run.present)
         return
     lacking = {node for stage in _required(run.evidence) for node in stage.lacking(run)}
+    # The jobs that such a node was in are not judged, so a waiver must not let it pass.
+    lacking |= run.lost | run.excluded
     explained = {n for f in found if f.severity == "error" or f.unproven for n in f.nodes}
     untested = [name for name in run.present if name in lacking and name not in explained]
     if untested or not run.present:
