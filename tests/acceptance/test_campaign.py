@@ -147,6 +147,18 @@ def test_min_good_removes_bad_and_silent_nodes_and_passes_the_rest(make):
     assert "nodes-removed" in run.ids("warning")
 
 
+@pytest.mark.parametrize("why", ["replacement-failed", "replacements-exhausted"])
+def test_min_good_keeps_the_rest_when_a_node_that_fails_under_load_cannot_be_replaced(make, why):
+    cluster = make(3)
+    cluster[1].edit("after", r"(?m)^xids= .*\n", f"xids: {XID}\nxids= 0 1\n")
+    cluster.has_capacity = why == "replacements-exhausted"
+    if cluster.has_capacity:
+        break_gpu(cluster[0])
+    run = cluster.test(replacements=1, min_good=2, level="quick")
+    assert (run.verdict, run.ids("warning")) == ("pass", [why, "nodes-removed"])
+    assert sorted(cluster.jobs[-1].nodes) == sorted(cluster.machines)
+
+
 def test_min_good_removes_nothing_if_too_few_would_be_left(make):
     cluster = make(3)
     break_gpu(cluster[0])

@@ -50,7 +50,11 @@ class Campaign:
             newcomers = self._replace(judgement)
             if not newcomers:
                 judgement = self._together(judgement, promising)
+                put_off = self._replaceable(judgement)
                 newcomers = self._replace(judgement) or self.roster.untested()
+                if put_off and not newcomers:
+                    # No node came in the culprits' place, so the rest are proven without them.
+                    self._together(self._judge(), promising)
         self._evidence.complete = True
         if self._plan.min_good is not None:
             self._shrink(self._plan.min_good)
