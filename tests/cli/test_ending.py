@@ -9,9 +9,10 @@ import pytest
 from efalaunch.api.results import Result
 from efalaunch.cli.output import Output
 from efalaunch.cli.progress import Status
-from efalaunch.cli.results import show_launch
+from efalaunch.cli.results import show_launch, show_result
 from efalaunch.model.options import AwsOptions
 from tests.cli.test_keeping import CLUSTER, DOWN
+from tests.report import records
 
 LOG = "a:1:1 [0] NCCL INFO NET/OFI Selected Provider is efa\n"
 
@@ -66,3 +67,12 @@ def test_a_phases_last_count_comes_before_later_notes(capsys, announce, first):
     status.finish()
     lines = [line.rpartition("] ")[2] for line in capsys.readouterr().err.splitlines()]
     assert lines == [*first, "Checking 2/2", "The verdict is pass.", "Teardown", "Warning: Slow."]
+
+
+@pytest.mark.parametrize(("cluster", "bare"), [("train", 0), (None, 4)])
+def test_every_next_step_is_shown_and_only_those_for_hosts_as_one_block(capsys, cluster, bare):
+    steps = tuple(f"step {number}" for number in range(4))
+    show_result(Output(), Result(records.run(cluster=cluster, next_steps=steps), None))
+    lines = capsys.readouterr().out.splitlines()
+    assert all(any(line.endswith(step) for line in lines) for step in steps)
+    assert sum(line in steps for line in lines) == bare

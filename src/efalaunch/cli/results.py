@@ -24,9 +24,13 @@ def show_result(output: Output, result: "Result") -> int:
     elif result.record:
         screen = console()
         # The ending has room for three commands, and a Slurm run has one for each bad node.
-        if len(result.record.next_steps) > 3:
-            print(printable("\n".join(result.record.next_steps)), end="\n\n")
+        # A cluster's commands are choices, `down` among them, and must not be pasted together.
+        steps, choices = result.record.next_steps, result.record.cluster is not None
+        if len(steps) > 3 and not choices:
+            print(printable("\n".join(steps)), end="\n\n")
         screen.print(ending(result.record, result.folder, screen.width), soft_wrap=True)
+        for step in steps[3:] if choices else ():
+            print(f"  or:   {printable(step)}")
     elif result.problems:
         console().print(findings_text(result.problems), soft_wrap=True)
     return result.exit_code
