@@ -158,6 +158,8 @@ def _without_gdr(job: Job) -> Iterator[Claim]:
 
 def _odd_ones(job: Job, id: str, kind: str, label: str) -> Iterator[Claim]:
     """Claims on the hosts that depart from the most common value; on all, if there is a tie."""
+    if len(job.hosts) < 2:
+        return
     values = {
         v: named for v, hosts in job.said(kind).items() if (named := list(filter(None, hosts)))
     }

@@ -1,6 +1,6 @@
 """Merges claims into findings, each cause before its consequences."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from efalaunch.diagnosis.citation import safe
@@ -24,7 +24,7 @@ _OFTEN_FATAL = (
 Groups = dict[tuple[str, Severity], list[Claim]]
 
 
-def findings_of(claims: Iterable[Claim], job: Job, others: Iterable[Finding] = ()) -> list[Finding]:
+def findings_of(claims: Iterable[Claim], job: Job, others: Sequence[Finding] = ()) -> list[Finding]:
     """Merge claims across hosts and ranks, and list the findings with `others` among them.
 
     The gravest come first, and each cause before its consequences.
@@ -32,6 +32,8 @@ def findings_of(claims: Iterable[Claim], job: Job, others: Iterable[Finding] = (
     groups: Groups = {}
     for one in claims:
         groups.setdefault((one.id, one.severity), []).append(one)
+    if not (groups or others):
+        return []
     _fold_milder(groups)
     _promote_before_death(groups)
     stages = _stages(groups)

@@ -121,9 +121,10 @@ class Scanner:
 
         The first keys mark routine lines, and the very first is that of channels. The first
         `per_process` need reading once for each process and text after the key. The next
-        `per_host` need reading once for each host and message.
+        `per_host`, and the very last key, need reading once for each host and message of NCCL.
         """
         self._per_process, self._routine = per_process, per_process + per_host
+        self._last = len(literals) + len(patterns) - 1
         # Two databases compile ten times faster than one, which matters for a small log.
         self._literals, self._patterns = hyperscan.Database(), hyperscan.Database()
         self._literals.compile(
@@ -151,7 +152,7 @@ class Scanner:
                 continue
             # Most of a large log's time goes here, so the usual path calls no Python function.
             if (
-                0 < key < routine
+                (0 < key < routine or key == self._last)
                 and (before := rfind(_NEWLINE, end - 512, end)) >= 0
                 and (after := find(_NEWLINE, end, end + 128)) > 0
                 and (stamp := rfind(b"] NCCL I", before, end)) > 0
