@@ -2,7 +2,7 @@
 
 Usage: python -m benchmarks.diagnose [MEGABYTES...]    (default: 100 1000)
 
-There are two shapes: few channels over the network, and a third of all lines.
+There are two shapes: channels over the network are a fifth of all lines, or a third.
 Times are CPU seconds of the whole process, start-up included.
 """
 

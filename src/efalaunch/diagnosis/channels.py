@@ -13,6 +13,7 @@ MAX_KINDS = 50_000
 _KEY = CHANNEL_KEY.encode()
 _WRITER = re.compile(rb"(?<![^ \n])([^ \n]{1,200}):(\d{1,10}):\d{1,10} \[-?\d{1,10}\Z")
 _ROUTE = re.compile(rb"[A-Za-z][\w ]{0,39}/[\d()]{1,20}(?:/[A-Za-z()]{1,20}){0,3} *")
+_DIGITS = b"0123456789"
 _first, _middle, _last = itemgetter(0), itemgetter(1), itemgetter(2)
 
 #: The newline before a line, unless another channel ran into it; the line up to the number of its
@@ -34,9 +35,11 @@ class Channels:
 
     def __init__(self) -> None:
         self._spellings: Counter[Spelling] = Counter()
-        #: Each plain spelling's writer and route, and the repeats of each of those.
+        #: Each plain spelling's writer and route without digits, and the repeats of each of those.
         self._kind_of: dict[Spelling, tuple[bytes, bytes, bytes]] = {}
         self._repeats: dict[tuple[bytes, bytes, bytes], int] = {}
+        #: Each host's routes with their digits, which name its devices.
+        self._routes: set[tuple[bytes, bytes]] = set()
 
     def unread(self, data: bytes) -> list[int]:
         """Where the key ends on each line that is the first of its kind, or is not plain."""
@@ -58,9 +61,10 @@ class Channels:
                 odd.add(spelling)
                 del self._spellings[spelling]
                 continue
-            kind = self._kind_of[spelling] = (writer[1], writer[2], route)
-            if kind not in self._repeats:
-                self._repeats[kind] = -1
+            kind = self._kind_of[spelling] = (writer[1], writer[2], route.translate(None, _DIGITS))
+            if kind not in self._repeats or (writer[1], route) not in self._routes:
+                self._repeats[kind] = self._repeats.get(kind, 0) - 1
+                self._routes.add((writer[1], route))
                 first.add(spelling)
         if len(self._spellings) > MAX_KINDS:
             self._fold()
@@ -69,12 +73,13 @@ class Channels:
     @property
     def full(self) -> bool:
         """Whether it is time to take the repeats, so that memory stays bounded."""
-        return len(self._repeats) > MAX_KINDS
+        return max(len(self._repeats), len(self._routes)) > MAX_KINDS
 
     def take_repeats(self) -> Iterator[Repeat]:
         """The lines that were only counted, which are then forgotten."""
         self._fold()
         repeats, self._repeats = self._repeats, {}
+        self._routes.clear()
         for (word, pid, route), times in repeats.items():
             if times:
                 yield Repeat(
