@@ -216,8 +216,11 @@ def test_the_cuda_is_one_that_the_driver_and_the_gpu_can_run(
     assert (test.error, test.cuda, test.precision) == (None, chosen, precision)
 
 
-def test_pytorchs_own_libraries_serve_where_there_is_no_toolkit(bare):
-    packages = "opt/pytorch/lib/python3.12/site-packages/nvidia"
+@pytest.mark.parametrize(
+    "site", ["opt/pytorch/lib/python3.12/site-packages", "usr/local/lib/python3.12/dist-packages"]
+)
+def test_pytorchs_own_libraries_serve_where_there_is_no_toolkit(bare, site):
+    packages = f"{site}/nvidia"
     bare.install("12.8", f"{packages}/cuda_runtime/lib", f"{packages}/cublas/lib")
     assert bare.measure()[0].error is None
 
