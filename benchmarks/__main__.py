@@ -11,6 +11,8 @@ from benchmarks.peers import ROOT, without_network
 USUAL = (
     "start_up",
     "ssh_sweep",
+    "health_sweep",
+    "health_memory",
     "accept",
     "paid_time",
     "isolation",
@@ -19,7 +21,7 @@ USUAL = (
     "install_size",
 )
 LONG = ("faults",)
-WITH_PEERS = ("start_up", "ssh_sweep")
+WITH_PEERS = ("start_up", "ssh_sweep", "health_sweep")
 
 
 def main() -> int:
