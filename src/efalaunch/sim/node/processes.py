@@ -1,4 +1,4 @@
-"""The real processes of one node, and ending them when it halts."""
+"""The real processes of one node: showing them in its /proc, and ending them when it halts."""
 
 import contextlib
 import os
@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,28 @@ from typing import Any
 _PROC = Path("/proc")
 #: dash would drop the functions that the environment carries.
 _SHELL = shutil.which("bash", path=os.defpath) or "/bin/sh"
+
+
+class _Census:
+    """This machine's processes by session. Nodes that ask at the same time share one count."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._began = -1
+        self._by_session: dict[int | None, list[int]] = {}
+
+    def take(self) -> Mapping[int | None, list[int]]:
+        """A count that began after this call did."""
+        asked = time.monotonic_ns()
+        with self._lock:
+            if self._began <= asked:
+                self._began, self._by_session = time.monotonic_ns(), {}
+                for pid in _all_pids():
+                    self._by_session.setdefault(_session_of(pid), []).append(pid)
+            return self._by_session
+
+
+_CENSUS = _Census()
 
 
 class Processes:
@@ -27,6 +50,8 @@ class Processes:
         self._lock = threading.Lock()
         self._sessions: set[int] = set()
         self._open = False
+        self._showing = threading.Lock()
+        self._shown: set[int] = set()
 
     def allow(self) -> None:
         """Let processes start, as the node now has power."""
@@ -73,7 +98,34 @@ class Processes:
             sessions.update(map(int, (self._root / ".sim/sessions").read_text().split()))
         if not sessions:
             return []
-        return [pid for pid in _all_pids() if _session_of(pid) in sessions and self._owns(pid)]
+        census = _CENSUS.take()
+        return sorted(pid for each in sessions for pid in census.get(each, ()) if self._owns(pid))
+
+    def show(self) -> None:
+        """Bring the node's /proc up to date, with a link to the real entry of each process.
+
+        A link leads nowhere once its process has ended, so only new processes need this.
+        """
+        if not _PROC.is_dir():
+            return
+        with self._showing:
+            alive = set(self.alive())
+            for pid in self._shown - alive:
+                with contextlib.suppress(OSError):
+                    (self._root / f"proc/{pid}").unlink()
+            for pid in alive:
+                with contextlib.suppress(OSError):
+                    (self._root / f"proc/{pid}").symlink_to(_PROC / str(pid))
+            self._shown = alive
+
+    def own_entry(self, pid: int) -> Path:
+        """A folder in the node's /proc in place of the link, for a process that plays another."""
+        folder = self._root / f"proc/{pid}"
+        with self._showing, contextlib.suppress(OSError):
+            if folder.is_symlink():
+                folder.unlink()
+            folder.mkdir()
+        return folder
 
     def end_all(self) -> None:
         """Kill them all, and whatever they start meanwhile."""

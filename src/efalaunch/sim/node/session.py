@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import select
 import shutil
 import signal
@@ -28,6 +29,8 @@ _TAKE_TERMINAL = (
 )
 _GONE = (OSError, EOFError, paramiko.SSHException)
 _TURNS = Turns()
+#: /proc itself, or a process in it by number, pattern or variable.
+_READS_PROCESSES = re.compile(rb"/proc/?(?![a-z/_.-])")
 
 
 def shell_command(command: str) -> list[str]:
@@ -76,6 +79,7 @@ class Session:
         argv = self._login_shell() if command is None else shell_command(os.fsdecode(command))
         with _TURNS.turn(newcomer=not self._number), contextlib.suppress(*_GONE, ValueError):
             mishaps.begin_command(self._node, self._number)
+            self._prepare_for(command or b"")
             status = self._on_terminal(argv, self._size) if self._size else self._on_pipes(argv)
             # A machine that loses its power reports nothing.
             if self._node.powered:
@@ -83,6 +87,11 @@ class Session:
                 self.channel.shutdown_write()
         with contextlib.suppress(*_GONE):
             self.channel.close()
+
+    def _prepare_for(self, text: bytes) -> None:
+        """Finding processes is too slow to do for every command, so /proc is filled on demand."""
+        if _READS_PROCESSES.search(text):
+            self._node.processes.show()
 
     def _login_shell(self) -> list[str]:
         profile = self._node.root / "etc/profile"
@@ -150,8 +159,11 @@ class Session:
 
     def _feed(self, descriptor: int, done: Callable[[], None]) -> None:
         def copy() -> None:
+            before = b""
             with contextlib.suppress(*_GONE):
                 while data := self.channel.recv(_CHUNK):
+                    self._prepare_for(before[-5:] + data)
+                    before = data
                     write_all(descriptor, data)
             with contextlib.suppress(OSError):
                 done()

@@ -51,7 +51,7 @@ def aborts(process: Process) -> str | None:
 @contextlib.contextmanager
 def listed(node: Node, pid: int, argv: Sequence[str], env: Mapping[str, str]) -> Iterator[None]:
     """Show a real process in the node's /proc, for as long as it lasts."""
-    folder = node.root / "proc" / str(pid)
+    folder = node.processes.own_entry(pid)
     files = {
         "environ": "".join(f"{name}={value}\0" for name, value in env.items()),
         "cmdline": "".join(f"{word}\0" for word in argv),
