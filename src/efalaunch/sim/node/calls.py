@@ -19,19 +19,12 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from efalaunch.sim.node.exits import ExitError as ExitError
 from efalaunch.sim.node.node import Node
 from efalaunch.sim.node.session import write_all
 
 CLIENT = Path(__file__).with_name("client.py")
 PYTHON = os.path.realpath(sys.executable)
-
-
-class ExitError(Exception):
-    """Ends a stand-in with an exit code and a message on standard error."""
-
-    def __init__(self, code: int, message: str = "") -> None:
-        super().__init__(message)
-        self.code = code
 
 
 class _NeedsStreamsError(Exception):

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Mapping
 
+from efalaunch.sim.node.chassis import Chassis
 from efalaunch.sim.node.images import release
-from efalaunch.sim.node.node import Node
 from efalaunch.sim.node.tree import write_file, write_tree
 
 _PACKET = 8192
@@ -22,7 +22,7 @@ _RECENT = (
 class Counters:
     """Devices that have carried the same bytes share one folder, which saves most of the writes."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Chassis) -> None:
         self._node = node
         self._folders = 0
         #: The cards that share each folder, and the bytes that each has sent and received.

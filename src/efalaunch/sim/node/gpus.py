@@ -7,13 +7,12 @@ its unit and one value for each GPU, and from `.sim/boot/gpu-processes`.
 import contextlib
 import time
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from efalaunch.sim.node.calls import Call
+from efalaunch.sim.node.chassis import Chassis
 from efalaunch.sim.node.images import release
-from efalaunch.sim.node.node import Node
 from efalaunch.sim.node.tree import write_file
 
 _NA = "[N/A]"
@@ -46,7 +45,8 @@ _LATE_SECONDS = 2
 class Sampler:
     """A running `nvidia-smi --query-gpu ... --loop`."""
 
-    call: Call
+    write: Callable[[str], object]
+    wait_until_killed: Callable[[], object]
     interval: float
     fields: list[str]
     indexes: list[int]
@@ -56,8 +56,8 @@ class Sampler:
 class Gpus:
     """The GPUs of one boot."""
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, node: Chassis) -> None:
+        self._node, self._boot = node, node.boots
         self._samplers: list[Sampler] = []
         self._last_job: tuple[float, Collection[int], float] = (0, (), 0)
         #: The name and the GPUs of each process that holds some.
@@ -79,7 +79,7 @@ class Gpus:
             if time.time() - when < _LATE_SECONDS:
                 self._sample(sampler, indexes, seconds)
             self._samplers.append(sampler)
-        sampler.call.killed()
+        sampler.wait_until_killed()
         with self._node.lock:
             self._samplers.remove(sampler)
 
@@ -94,7 +94,7 @@ class Gpus:
         finally:
             with self._node.lock, contextlib.suppress(OSError):
                 del self.holders[pid]
-                if self._node.powered and self._node.gpus is self:
+                if self._node.powered and self._node.boots == self._boot:
                     self._publish()
 
     def _held(self) -> set[int]:
@@ -110,7 +110,7 @@ class Gpus:
             cells = (_cell(name, values[name], sampler.units) for name in sampler.fields)
             rows.append(", ".join(cells) + "\n")
         count = min(max(int(seconds / sampler.interval), 1), _MAX_SAMPLES)
-        sampler.call.out("".join(rows) * count)
+        sampler.write("".join(rows) * count)
 
     def _publish(self) -> None:
         node, held = self._node, self._held()
@@ -162,16 +162,16 @@ class Gpus:
         return values
 
 
-def gpu_uuid(node: Node, index: int) -> str:
+def gpu_uuid(node: Chassis, index: int) -> str:
     """As NVML and CUDA write it."""
     return f"GPU-{_number(node, index)}"
 
 
-def _number(node: Node, index: int) -> uuid.UUID:
+def _number(node: Chassis, index: int) -> uuid.UUID:
     return uuid.uuid5(uuid.NAMESPACE_OID, f"{node.machine.instance_id}/{node.gpu_slots[index]}")
 
 
-def _identity(node: Node, index: int) -> dict[str, object]:
+def _identity(node: Chassis, index: int) -> dict[str, object]:
     """The fields that load does not change. Those that start with `_` cannot be queried."""
     hardware, image = node.hardware, node.image
     model = hardware.gpu
@@ -241,13 +241,3 @@ def _replace(path: Path, text: str) -> None:
     """Change a file without showing a reader half of it."""
     write_file(f"{path}.new", text)
     Path(f"{path}.new").replace(path)
-
-
-def nvidia_smi_loop(call: Call) -> int:
-    """Carry on for nvidia-smi.awk, which has checked the query and printed its header."""
-    interval, fields, indexes, units = call.argv[1:]
-    sampler = Sampler(
-        call, float(interval), fields.split(","), list(map(int, indexes.split())), units == "1"
-    )
-    call.node.gpus.sample_until_killed(sampler)
-    return 0

@@ -8,7 +8,6 @@ from efalaunch.sim.node.compute import gpu_compute
 from efalaunch.sim.node.conda import conda
 from efalaunch.sim.node.dcgm import dcgmi
 from efalaunch.sim.node.docker import Docker
-from efalaunch.sim.node.gpus import nvidia_smi_loop
 from efalaunch.sim.node.mpi.mpirun import mpirun
 from efalaunch.sim.node.nccl.benchmark import PROGRAMS
 from efalaunch.sim.node.nccl.direct import nccl_tests, train
@@ -18,8 +17,9 @@ from efalaunch.sim.node.nccl.pytorch import torch_all_reduce
 from efalaunch.sim.node.network import Network
 from efalaunch.sim.node.procps import match_processes
 from efalaunch.sim.node.shelf import Shelf
+from efalaunch.sim.node.smi_loop import nvidia_smi_loop
 from efalaunch.sim.node.sshclient import ssh
-from efalaunch.sim.node.systemd.commands import power, shutdown, systemctl, systemd_run
+from efalaunch.sim.node.systemctl import power, shutdown, systemctl, systemd_run
 
 
 def dispatcher(network: Network, shelf: Shelf) -> Callable[[Call], int]:

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from functools import partial
 
 from efalaunch.sim.node.alarms import Alarms
-from efalaunch.sim.node.calls import ExitError
-from efalaunch.sim.node.node import Node
+from efalaunch.sim.node.chassis import Chassis
+from efalaunch.sim.node.exits import ExitError
 from efalaunch.sim.node.systemd.units import Unit, parse_calendar, parse_unit
 
 FABRIC_MANAGER = "nvidia-fabricmanager.service"
@@ -24,7 +24,7 @@ _SYSTEM_FOLDER = re.compile(r"(?<![\w./-])(?:/usr)?/s?bin/")
 class Systemd:
     """Timers live in memory, so they end with the boot; enabled units start again at the next."""
 
-    def __init__(self, node: Node, alarms: Alarms, power: Callable[[bool], None]) -> None:
+    def __init__(self, node: Chassis, alarms: Alarms, power: Callable[[bool], None]) -> None:
         """`power` is told whether to start the machine again after stopping it."""
         self._node, self._alarms, self._power = node, alarms, power
         self._boot = node.boots
