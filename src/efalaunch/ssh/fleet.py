@@ -4,7 +4,7 @@ import logging
 import resource
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Self
@@ -16,7 +16,7 @@ from efalaunch.ssh.failure import ConnectError
 from efalaunch.ssh.link import BROKEN, Endpoint, Link
 from efalaunch.ssh.peer import Peer, reach
 from efalaunch.ssh.scope import Scope
-from efalaunch.ssh.script import COMMAND, Sink, run_script
+from efalaunch.ssh.script import COMMAND, Sink, end_script, run_script
 
 log = logging.getLogger("efalaunch.ssh")
 
@@ -26,6 +26,7 @@ _SESSIONS = 8
 _WINDOW = 1 << 19
 _MOST_STALLS = 3
 _LONGEST_START = 30.0
+_LONGEST_ENDING = 5.0
 
 
 class _Host:
@@ -49,6 +50,7 @@ class Fleet:
         """`absent` says, for nodes that have no endpoint, why not."""
         self._scope = scope
         self._absent = absent or {}
+        self._running: set[paramiko.Channel] = set()
         self._hosts = {name: _Host(endpoint, scope) for name, endpoint in endpoints.items()}
         costs = [endpoint.carrier.files for endpoint in endpoints.values()]
         room = _room_for_files(sum(costs), len(costs))
@@ -65,6 +67,23 @@ class Fleet:
         """Drop every connection. Scripts in flight end with trouble."""
         self._scope.close()
 
+    def end_scripts(self) -> None:
+        """Send SIGTERM to the scripts in flight, which merely closing would leave running."""
+        channels = list(self._running)
+
+        def end() -> None:
+            for channel in channels:
+                end_script(channel)
+            # A connection that is dropped at once may take the signal with it.
+            for channel in channels:
+                with suppress(*BROKEN):
+                    channel.get_transport().global_request("keepalive@openssh.com")
+
+        if channels:
+            ending = threading.Thread(target=end, daemon=True)
+            ending.start()
+            ending.join(_LONGEST_ENDING)
+
     def run(
         self,
         node: str,
@@ -73,15 +92,25 @@ class Fleet:
         timeout: float,
         sink: Sink | None = None,
         limit: int = MAX_OUTPUT_BYTES,
+        error_sink: Sink | None = None,
+        source: Iterable[bytes] | None = None,
     ) -> Outcome:
-        """Run the script at most once, connecting first if need be."""
+        """Run the script at most once, connecting first if need be.
+
+        `error_sink` is for standard error what `sink` is for standard output. `source` is the
+        script's standard input; another thread reads it, and what it raises passes through.
+        """
         if log.isEnabledFor(logging.DEBUG):
             secret = "PRIVATE KEY" in script
             first = script.partition("\n")[0].partition("PRIVATE KEY")[0]
             log.debug("%s: %s", node, first if secret else script)
         try:
             with self.session(node, lambda channel: channel.exec_command(COMMAND)) as channel:
-                outcome = run_script(channel, script, timeout, sink, limit)
+                self._running.add(channel)
+                try:
+                    outcome = run_script(channel, script, timeout, sink, limit, error_sink, source)
+                finally:
+                    self._running.discard(channel)
         except ConnectError as error:
             outcome = error.outcome
         log.debug("%s: %s", node, outcome.detail or f"exit code {outcome.exit_code}")

@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import paramiko
@@ -32,6 +32,7 @@ class _Output:
         self._kept = bytearray()
         self.started = False
         self.overflowed = False
+        self.on_start: Callable[[], object] = lambda: None
 
     def feed(self, data: bytes) -> None:
         if not self.started:
@@ -41,6 +42,7 @@ class _Output:
                 self.overflowed = len(self._kept) > _MOST_LOGIN_BYTES
                 return
             self.started, self._kept, data = True, bytearray(), bytes(rest)
+            self.on_start()
         if len(data) > self._room:
             self.overflowed, data = True, data[: self._room]
         self._room -= len(data)
@@ -62,27 +64,63 @@ class _Bell(threading.Event):
         super().clear()
 
 
+class _Input(threading.Thread):
+    """Sends a script its standard input. If the source fails, the script is ended."""
+
+    def __init__(self, channel: paramiko.Channel, source: Iterable[bytes]) -> None:
+        super().__init__(daemon=True)
+        self._channel, self._source = channel, source
+        self.failure: Exception | None = None
+
+    def run(self) -> None:
+        try:
+            for piece in self._source:
+                try:
+                    self._channel.sendall(piece)
+                except BROKEN:
+                    return
+        except Exception as error:
+            self.failure = error
+            end_script(self._channel)
+        else:
+            with suppress(*BROKEN):
+                self._channel.shutdown_write()
+
+
 def run_script(
-    channel: paramiko.Channel, script: str, timeout: float, sink: Sink | None, limit: int
+    channel: paramiko.Channel,
+    script: str,
+    timeout: float,
+    sink: Sink | None,
+    limit: int,
+    error_sink: Sink | None = None,
+    source: Iterable[bytes] | None = None,
 ) -> Outcome:
     """Feed the script to `COMMAND`, already started on the channel, and see it to its end."""
     deadline = time.monotonic() + timeout
     mark = f"efalaunch-{secrets.token_hex(8)}"
     out = _Output(f"{mark}\n".encode(), limit, sink)
-    err = _Output(f"{mark}\n".encode(), min(limit, MAX_OUTPUT_BYTES))
+    err = _Output(
+        f"{mark}\n".encode(), limit if error_sink else min(limit, MAX_OUTPUT_BYTES), error_sink
+    )
     # The braces make sh read all before it runs any, so a script cut short does nothing.
-    framed = f"echo {mark}; echo {mark} >&2\n{{ :\n{script}\n\n}} </dev/null\n"
+    marks, feeder = f"echo {mark}; echo {mark} >&2", None
+    framed = f"{marks}\n{{ :\n{script}\n\n}} </dev/null\n"
+    if source is not None:
+        # sh reads ahead, so input waits for the mark. `exit` keeps unread input from being run.
+        framed, feeder = f"{{ {marks}\n{script}\n\nexit\n}}\n", _Input(channel, source)
+        out.on_start = feeder.start
     try:
         with suppress(*BROKEN):
             channel.settimeout(timeout)
             channel.sendall(framed.encode(errors="surrogateescape"))
-            channel.shutdown_write()
+            if not feeder:
+                channel.shutdown_write()
         trouble = _collect(channel, out, err, deadline)
     finally:
-        if not channel.exit_status_ready():
-            _terminate(channel)
-        with suppress(*BROKEN):
-            channel.close()
+        end_script(channel)
+    if feeder and feeder.failure:
+        raise feeder.failure
     if trouble is None and not out.started:
         said = " ".join((err.text or out.text).split())[-300:]
         detail = f"The login did not run sh: {said or 'it printed nothing'}"
@@ -134,6 +172,14 @@ def _read(ready: Callable[[], bool], receive: Callable[[int], bytes]) -> bytes:
         return receive(_PIECE) if ready() else b""
     except BROKEN:
         return b""
+
+
+def end_script(channel: paramiko.Channel) -> None:
+    """Close a script's channel, after ending the script if it still runs."""
+    if not channel.exit_status_ready():
+        _terminate(channel)
+    with suppress(*BROKEN):
+        channel.close()
 
 
 def _terminate(channel: paramiko.Channel) -> None:

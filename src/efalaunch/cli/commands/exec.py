@@ -1,8 +1,12 @@
 """`efalaunch exec`."""
 
+import fcntl
+import io
+import shlex
 import sys
+import termios
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -18,18 +22,29 @@ from efalaunch.model.options import (
     require,
 )
 from efalaunch.util.durations import parse_duration
-from efalaunch.util.text import name_list, plural
+from efalaunch.util.text import name_list, plural, printable
+
+if TYPE_CHECKING:
+    from efalaunch.api.exec import ExecResult
+
+_UNREAD = "The command does not get your piped input. Pass --stdin to send it to every node."
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExecOptions:
-    """How long a command may run."""
+    """How a command is run."""
 
     timeout: float | None = field(
         default=None,
         metadata=option(
-            "End the command after this long. Default: 1h.", "DURATION", parse_duration
+            "End the command after this long. Default: 1h; with --detach, never.",
+            "DURATION",
+            parse_duration,
         ),
+    )
+    stdin: bool = field(default=False, metadata=option("Send standard input to every node."))
+    detach: bool = field(
+        default=False, metadata=option("Leave the command running, and say where its log is.")
     )
 
 
@@ -44,28 +59,40 @@ def exec(
 ) -> int:
     """Run a command on all nodes at once, and exit 1 if it fails on any.
 
-    One quoted word is a line of bash; several are a program and its arguments.
+    One quoted word is a line of bash; several are a program and its arguments. torchrun needs no
+    flags to span the nodes.
 
     Example:
       efalaunch exec train -- nvidia-smi -L
       efalaunch exec --node 0-3 -- 'fi_info -p efa | grep -c domain'
+      efalaunch exec --detach -- torchrun train.py
     """
     name, command = split_command(words or [], sys.argv, configured)
     require("".join(command).strip(), "There is no command to run.", "Put it after `--`.")
+    # Notes and warnings alone: a live line would get in among the command's output.
+    progress = Status(announce=True)
+    if warned := not options.stdin and _input_waits():
+        progress.warn(_UNREAD)
     with ending_with_the_reader():
         result = efalaunch.exec(
             name,
             command,
             node=node or None,
-            timeout=options.timeout or 3600,
+            timeout=options.timeout or None,
+            # Unbuffered, since a thread that still waits on it would hold a buffer's lock at exit.
+            stdin=io.FileIO(0, closefd=False) if options.stdin else None,
+            detach=options.detach,
             on_lines=None if output.wants_json else _print_labelled,
             access=access,
             aws=aws,
-            # Notes and warnings alone: a live line would get in among the command's output.
-            progress=Status(announce=True),
+            progress=progress,
         )
+    if not (options.stdin or warned) and _input_waits():
+        progress.warn(_UNREAD)
     if output.wants_json:
         output.emit(result.to_json(), str)
+    elif options.detach:
+        _print_started(result, node or [], aws)
     if failed := result.failed:
         nodes = plural(len(result.nodes), "node")
         say(f"Failed on {len(failed)} of {nodes}: {name_list(failed, 12)}.")
@@ -76,3 +103,25 @@ def _print_labelled(node: str, stream: str, lines: list[str]) -> None:
     target = sys.stdout if stream == "stdout" else sys.stderr
     target.write("".join(f"{node}: {line}\n" for line in lines))
     target.flush()
+
+
+def _input_waits() -> bool:
+    """Whether a pipe or a file has bytes for us. CI systems leave an empty pipe open."""
+    try:
+        return not sys.stdin.isatty() and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    except OSError:
+        return False
+
+
+def _print_started(result: "ExecResult", chosen: list[str], aws: AwsOptions) -> None:
+    for name, outcome in result.nodes.items():
+        if job := result.started.get(name):
+            _print_labelled(name, "stdout", [printable(f"process {job.pid}, log {job.log}")])
+        if not outcome.ok:
+            reason = outcome.detail or f"exit code {outcome.exit_code}"
+            _print_labelled(name, "stderr", printable(outcome.stderr + reason).split("\n"))
+    if len(result.failed) < len(result.nodes):
+        again = aws.command("exec", result.cluster, *(f"--node={each}" for each in chosen))
+        base = f"{result.folder}/$(hostname)"
+        say(f"Follow it: {again} -- {shlex.quote(f'tail -f {base}.log')}")
+        say(f"Stop it:   {again} -- {shlex.quote(f'kill -- -$(cat {base}.pid)')}")

@@ -1,5 +1,6 @@
 """Picking nodes, and running the user's own command on them."""
 
+import math
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,6 +14,12 @@ from efalaunch.util.text import name_list, printable
 
 _SPAN = re.compile(r"(?:node-)?([0-9]{1,6})(?:-(?:node-)?([0-9]{1,6}))?")
 _LONGEST_LINE = 1 << 16
+_TORCH_PORT = 29500
+# A DLAMI sets a login's PATH in /etc/profile.d. Its PyTorch comes last, so that it hides nothing.
+_LOGIN = (
+    f". {NODE_ROOT}/etc/profile </dev/null &>/dev/null; "
+    f"[ ! -d {NODE_ROOT}/opt/pytorch/bin ] || PATH=$PATH:{NODE_ROOT}/opt/pytorch/bin; "
+)
 
 
 #: One node or several. A string may be a range, or a list with commas.
@@ -79,14 +86,69 @@ def _matching(word: str, names: Mapping[Node, set[str]]) -> list[Node]:
 
 
 def user_command(words: Sequence[str]) -> str:
-    """One word is a line of bash; several are a program and its arguments, passed unchanged.
+    """One word is a line of bash; several are a program and its arguments, passed unchanged."""
+    return f"exec {_in_bash(words)}"
 
-    It runs with a login's PATH, which a DLAMI sets in /etc/profile.d.
-    """
+
+def _in_bash(words: Sequence[str]) -> str:
     line = words[0] if len(words) == 1 else shlex.join(words)
-    return (
-        f"exec bash -c {shlex.quote(f'. {NODE_ROOT}/etc/profile </dev/null &>/dev/null; {line}')}"
+    return f"bash -c {shlex.quote(_LOGIN + line)}"
+
+
+def torchrun_exports(
+    nodes: Sequence[Node], processes: int | str, words: Sequence[str]
+) -> dict[str, str]:
+    """For each node, a line that gives torchrun the defaults for one job across them all.
+
+    With --standalone there are none: each node would wait for others that never join it.
+    """
+    if "--standalone" in " ".join(words).split():
+        return {node.name: "" for node in nodes}
+    common = (
+        f"PET_NNODES={len(nodes)} PET_NPROC_PER_NODE={processes} "
+        f"PET_MASTER_ADDR={shlex.quote(nodes[0].address)} PET_MASTER_PORT={_TORCH_PORT}"
     )
+    return {node.name: f"export {common} PET_NODE_RANK={rank}\n" for rank, node in enumerate(nodes)}
+
+
+def keep_input_script(folder: str) -> str:
+    """Save standard input for a detached command, which starts only once all of it is there."""
+    return f'# keep the input\n{_files_in(folder)}umask 077\ncat > "$base.input"\n'
+
+
+def detached_script(words: Sequence[str], folder: str, timeout: float | None) -> str:
+    """Start the command in a session of its own, and print its process id and its log.
+
+    A command that fails within a second fails the script, with the end of its log.
+    """
+    limit = f"timeout -k 30 {math.ceil(timeout)} " if timeout else ""
+    supervise = f"""\
+base=$1 input=$1.input
+[ -e "$input" ] || input=/dev/null
+setsid {limit}{_in_bash(words)} < "$input" >> "$base.log" 2>&1 &
+echo $! > "$base.pid"
+printf '%s %s\\n' $! "$base.log"
+exec > /dev/null 2>&1
+wait $!
+echo $? > "$base.ending" && mv "$base.ending" "$base.exit"
+rm -f "$base.input" "$base.pid"
+"""
+    return f"""\
+{_files_in(folder)}: > "$base.log" || exit 1
+started=$(setsid sh -c {shlex.quote(supervise)} sh "$base" < /dev/null &)
+[ -n "$started" ] || exit 1
+printf '%s\\n' "$started"
+sleep 1
+code=$(cat "$base.exit" 2>/dev/null) || exit 0
+[ "$code" = 0 ] || tail -n 20 "$base.log" >&2
+exit "$code"
+"""
+
+
+def _files_in(folder: str) -> str:
+    """Files have the host's name, since a home folder may be shared."""
+    path = f'"$HOME"/{shlex.quote(folder)}'
+    return f"mkdir -p {path} || exit 1\nbase={path}/$(hostname)\n"
 
 
 class Lines:
