@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from efalaunch.cluster.lifecycle import deadline
+from efalaunch.cluster.plan import deadline_scripts
 from efalaunch.errors import UsageError
 from efalaunch.model.cluster import Cluster, Node
 from efalaunch.model.options import AwsOptions
@@ -46,7 +47,7 @@ def shell(tmp_path):
     for node in NODES:
         (tmp_path / node.name).mkdir()
         boxes[node.name] = Box(tmp_path / node.name)
-        boxes[node.name].run(deadline.deadline_boot_script(END))
+        boxes[node.name].run(deadline_scripts.deadline_boot_script(END))
     return boxes
 
 
@@ -80,7 +81,7 @@ def test_a_node_that_does_not_confirm_is_named_and_not_tagged(shell, tagged, tmp
 @pytest.mark.parametrize("changed", [LATER, None])
 def test_a_change_since_the_launch_is_no_fault(shell, tagged, monkeypatch, changed):
     for box in shell.values():
-        box.run(deadline.change_script(changed))
+        box.run(deadline_scripts.change_script(changed))
     monkeypatch.setattr(deadline, "refresh", lambda _, c: replace(c, deadline=changed))
     assert deadline.confirm_deadline(AWS, shell, CLUSTER) == []
     assert set(tagged.values()) == {changed and changed.isoformat()}
@@ -102,7 +103,7 @@ def test_only_the_present_deadline_counts_as_confirmed():
 
 
 def test_bringing_forward_never_delays_or_rearms_what_was_lifted(shell):
-    shell["node-1"].run(deadline.change_script(None))
+    shell["node-1"].run(deadline_scripts.change_script(None))
     shell.file("node-2").unlink()
     assert deadline.bring_forward(shell, CLUSTER, SOONER) == ["node-1"]
     assert shell.held() == [seconds(SOONER), "none", seconds(SOONER)]
@@ -120,15 +121,15 @@ def test_a_node_of_the_first_release_obeys_a_change(tmp_path):
     box = Box(tmp_path)
     (box.root / "etc/efalaunch").mkdir(parents=True)
     (box.root / "etc/efalaunch/deadline").write_text(f"1 {seconds(END)}\n")
-    assert box.run(deadline.READ_SCRIPT).stdout.strip() == seconds(END)
-    assert box.run(deadline.change_script(datetime(2020, 1, 1, tzinfo=UTC))).returncode == 0
+    assert box.run(deadline_scripts.READ_SCRIPT).stdout.strip() == seconds(END)
+    assert box.run(deadline_scripts.change_script(datetime(2020, 1, 1, tzinfo=UTC))).returncode == 0
     assert box.shuts_down()
 
 
 def test_a_later_boot_does_not_bring_back_the_launchs_deadline(tmp_path):
     box = Box(tmp_path)
     (box.root / "var/lib/cloud/instance").mkdir(parents=True)
-    hook = deadline.deadline_boot_script(datetime(2020, 1, 1, tzinfo=UTC))
+    hook = deadline_scripts.deadline_boot_script(datetime(2020, 1, 1, tzinfo=UTC))
     box.run(hook)
     (box.root / "etc/efalaunch/deadline").unlink()
     assert box.run(hook).returncode == 0

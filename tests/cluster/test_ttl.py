@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from botocore.exceptions import ClientError
 
-from efalaunch.cluster.lifecycle.deadline import change_script, deadline_boot_script
+from efalaunch.cluster.plan.deadline_scripts import change_script, deadline_boot_script
 from tests.cluster.living import eventually, living
 from tests.simulator import Simulator
 

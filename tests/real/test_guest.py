@@ -17,7 +17,7 @@ from efalaunch.cluster.connect.console import read_boot
 from efalaunch.cluster.connect.hostkeys import NodeTrust
 from efalaunch.cluster.connect.keys import generate_key_pair
 from efalaunch.cluster.connect.trust import share_node_key
-from efalaunch.cluster.lifecycle import deadline
+from efalaunch.cluster.plan import deadline_scripts
 from efalaunch.cluster.plan.userdata import assemble, authorize_part, read_user_data, text_part
 from efalaunch.jobs import scripts
 from efalaunch.jobs.job import Command
@@ -46,7 +46,7 @@ TIMER = "efalaunch-deadline.timer"
 
 
 def arming(moment):
-    return text_part("00-efalaunch-deadline", deadline.deadline_boot_script(moment))
+    return text_part("00-efalaunch-deadline", deadline_scripts.deadline_boot_script(moment))
 
 
 class Session:
@@ -123,7 +123,7 @@ def test_all_the_user_data_ran(node):
 
 def test_the_deadline_is_armed_before_sshd_and_the_users_first_command(node):
     assert node.sh("cat /early").split() == ["active", "inactive"]
-    assert node.sh(deadline.READ_SCRIPT) == f"{DEADLINE.timestamp():.0f}"
+    assert node.sh(deadline_scripts.READ_SCRIPT) == f"{DEADLINE.timestamp():.0f}"
 
 
 def test_the_probe_reads_a_real_machine(node):
@@ -243,28 +243,28 @@ def test_the_scripts_of_a_job_leave_nothing_behind(node):
 
 def test_a_moved_deadline_survives_a_reboot(node):
     moved = DEADLINE - timedelta(hours=1)
-    node.sh(deadline.change_script(moved, only_sooner=True))
+    node.sh(deadline_scripts.change_script(moved, only_sooner=True))
     node.reboot()
-    assert node.sh(deadline.READ_SCRIPT) == f"{moved.timestamp():.0f}"
+    assert node.sh(deadline_scripts.READ_SCRIPT) == f"{moved.timestamp():.0f}"
     due = node.sh(f"systemctl show {TIMER} --value -p NextElapseUSecRealtime")
     assert due == f"{moved + timedelta(seconds=1):%a %F %T} UTC"
 
 
 def test_a_lifted_deadline_passes(node):
-    node.sh(deadline.change_script(None))
+    node.sh(deadline_scripts.change_script(None))
     assert node.run(f"systemctl is-active {TIMER}").stdout == "inactive\n"
     node.sh(f"sudo date -s @{(DEADLINE + timedelta(days=2)).timestamp():.0f}")
     # Not even a stale timer, or the boothook of the next boot, may end the node now.
     node.sh("sudo systemctl start efalaunch-deadline.service")
     node.sh("sudo /var/lib/cloud/instance/boothooks/00-efalaunch-deadline")
-    assert "lifted" in node.run(deadline.change_script(LAUNCHED, only_sooner=True)).stderr
-    assert node.sh(deadline.READ_SCRIPT) == "none"
+    assert "lifted" in node.run(deadline_scripts.change_script(LAUNCHED, only_sooner=True)).stderr
+    assert node.sh(deadline_scripts.READ_SCRIPT) == "none"
     assert node.run("systemctl is-system-running").stdout.strip() in ("running", "degraded")
 
 
 def test_the_deadline_fires(node):
     end = node.now() + timedelta(hours=1)
-    node.sh(deadline.change_script(end))
+    node.sh(deadline_scripts.change_script(end))
     # The guard's first look, a second after the timer starts, must not be what ends the node.
     node.sh("sleep 2; sudo systemctl start efalaunch-deadline.service")
     node.run(f"sudo date -s @{end.timestamp() - 5:.0f}")

@@ -1,12 +1,5 @@
-"""A deadline that each node keeps by itself, across reboots and with the launcher gone.
+"""Setting, lifting and confirming the deadline that each node keeps by itself."""
 
-One file on the node holds the deadline. A systemd timer runs a guard that reads the file and shuts
-down if the time has passed, so a timer that is stale or early does no harm. EC2 then terminates
-the instance, because its shutdown behaviour says so.
-"""
-
-import math
-import shlex
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -17,137 +10,22 @@ from efalaunch.aws import access as calls
 from efalaunch.aws.instances import set_tag
 from efalaunch.aws.session import Aws
 from efalaunch.cluster.lifecycle.inventory import refresh
+from efalaunch.cluster.plan.deadline_scripts import (
+    FORMAT_VERSION,
+    READ_SCRIPT,
+    as_written,
+    change_script,
+)
+from efalaunch.cluster.plan.deadline_scripts import deadline_boot_script as deadline_boot_script
 from efalaunch.errors import AwsError, EfalaunchError
 from efalaunch.model import tags
 from efalaunch.model.cluster import Cluster, Node
 from efalaunch.model.findings import Finding
-from efalaunch.model.remote import NODE_ROOT, Shell, run_repeatable
+from efalaunch.model.remote import Shell, run_repeatable
 from efalaunch.util.parallel import fan_out
 from efalaunch.util.text import name_list, plural
 
-FORMAT_VERSION = 1
-_NONE = "none"
 _TIMEOUT = 90
-
-# The file is one line: the format's version, then seconds since 1970 or `none`.
-_PLACES = """\
-set -eu
-umask 022
-dir=$root/etc/efalaunch
-units=$root/etc/systemd/system
-timer=efalaunch-deadline.timer
-mkdir -p "$dir" "$units"
-"""
-
-# systemd 219 (Amazon Linux 2) reads no time zone in OnCalendar, so the time is written as local.
-# OnActiveSec covers a deadline that passed while the node was off, and OnUnitActiveSec a change of
-# zone. The units are renamed into place, since the boot script and `ttl` may write them at once.
-# Without DefaultDependencies=no both units would wait for sysinit.target, which waits for the stage
-# of cloud-init that runs the boot script and the user's own early commands.
-# `date -r` is BSD's form of GNU's `date -d @`.
-_ARM = """\
-put() { cat >"$dir/part.$$" && mv -f "$dir/part.$$" "$1"; }
-local_time() { date -d "@$1" "$2" 2>/dev/null || date -r "$1" "$2"; }
-put "$dir/guard.sh" <<'END'
-read -r format when <"${0%/*}/deadline" || exit 0
-case $when in '' | *[!0-9]*) exit 0 ;; esac
-[ "$(date +%s)" -lt "$when" ] || shutdown -h now
-END
-put "$units/efalaunch-deadline.service" <<END
-[Unit]
-Description=Shut down if the efalaunch deadline has passed
-DefaultDependencies=no
-
-[Service]
-Type=oneshot
-ExecStart=/bin/sh "$dir/guard.sh"
-END
-put "$units/$timer" <<END
-[Unit]
-Description=The efalaunch deadline
-DefaultDependencies=no
-
-[Timer]
-OnCalendar=$(local_time "$((when + 1))" '+%Y-%m-%d %H:%M:%S')
-OnActiveSec=1s
-OnUnitActiveSec=5min
-AccuracySec=1s
-
-[Install]
-WantedBy=timers.target
-END
-if command -v restorecon >/dev/null; then restorecon "$units"/efalaunch-deadline.* || :; fi
-systemctl daemon-reload
-systemctl enable "$timer" 2>&1
-systemctl restart "$timer"
-"""
-
-_ONLY_SOONER = f"""\
-if [ "$held" = {_NONE} ]; then echo "Its deadline has been lifted." >&2; exit 1; fi
-if [ -n "$held" ] && [ "$held" -lt "$when" ]; then when=$held; fi
-"""
-
-#: Prints the deadline that a node keeps, and fails if nothing would enforce it.
-READ_SCRIPT = f"""\
-# check the deadline
-read -r format when <{NODE_ROOT}/etc/efalaunch/deadline || exit
-[ "$when" = {_NONE} ] || systemctl is-active efalaunch-deadline.timer >&2 || exit
-echo "$when"
-"""
-
-
-def deadline_boot_script(deadline: datetime) -> str:
-    """A boothook, which cloud-init runs before sshd and the user's scripts.
-
-    It runs at every boot but acts once, since by a later one the launch's deadline may be out of
-    date. It yields to whatever `ttl` wrote first, so a lifted deadline stays so.
-    """
-    return f"""\
-#cloud-boothook
-#!/bin/sh
-# efalaunch: terminate at {deadline.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC
-root={NODE_ROOT}
-armed=$root/var/lib/cloud/instance/efalaunch-armed
-[ ! -e "$armed" ] || exit 0
-{_PLACES}\
-echo {FORMAT_VERSION} {_seconds(deadline)} >"$dir/first.$$"
-ln "$dir/first.$$" "$dir/deadline" 2>/dev/null || :
-rm -f "$dir/first.$$"
-read -r format when <"$dir/deadline"
-[ "$when" != {_NONE} ] || exit 0
-{_ARM}sync "$dir"/* "$units"/efalaunch-deadline.* || :
-touch "$armed" || :
-"""
-
-
-def change_script(deadline: datetime | None, *, only_sooner: bool = False) -> str:
-    """Set or lift the deadline on a running node, and print the file as it then stands.
-
-    With `only_sooner`, a deadline that is nearer stays, and one that was lifted is an error.
-    """
-    if deadline is None:
-        then = 'systemctl stop "$timer" 2>&1 || :\nsystemctl disable "$timer" 2>&1 || :\n'
-    else:
-        then = f'{_ARM}systemctl is-active "$timer" >&2\n'
-    as_root = f"""\
-root=$1
-{_PLACES}\
-if [ -s "$dir/deadline" ] && read -r format when <"$dir/deadline" &&
-    [ "$format" -gt {FORMAT_VERSION} ]; then
-    echo "A newer efalaunch set this deadline: upgrade." >&2
-    exit 1
-fi
-held=${{when:-}}
-when={_seconds(deadline)}
-{_ONLY_SOONER if only_sooner else ""}\
-echo {FORMAT_VERSION} "$when" >"$dir/next.$$"
-sync "$dir/next.$$" || :
-mv -f "$dir/next.$$" "$dir/deadline"
-sync "$dir" || :
-{then}\
-echo "deadline $(cat "$dir/deadline")"
-"""
-    return f"# set the deadline\nsudo -n sh -c {shlex.quote(as_root)} sh {NODE_ROOT}\n"
 
 
 def set_deadline(aws: Aws, shell: Shell, cluster: Cluster, deadline: datetime | None) -> Cluster:
@@ -211,11 +89,11 @@ def confirm_deadline(
     answers = fan_out(lambda name: run_repeatable(shell, name, READ_SCRIPT, _TIMEOUT), asked)
     held = {name: outcome.stdout.strip() for name, outcome in answers.items() if outcome.ok}
     deadline: datetime | None = cluster.deadline
-    if set(held.values()) - {_seconds(deadline)}:
+    if set(held.values()) - {as_written(deadline)}:
         # Either `ttl` has run meanwhile, or the image brought a deadline file of its own.
         with suppress(EfalaunchError):
             deadline = refresh(aws, cluster).deadline
-    keeping = {name for name, when in held.items() if when == _seconds(deadline)}
+    keeping = {name for name, when in held.items() if when == as_written(deadline)}
     _record(aws, [node for node in nodes if node.name in keeping], deadline)
     others = tuple(node.name for node in nodes if node.name not in keeping)
     if not others:
@@ -259,7 +137,7 @@ def _change_on_nodes(
 ) -> dict[str, str]:
     """Why it was not confirmed, by node."""
     script = change_script(deadline)
-    expected = f"deadline {FORMAT_VERSION} {_seconds(deadline)}"
+    expected = f"deadline {FORMAT_VERSION} {as_written(deadline)}"
 
     def change(name: str) -> str:
         outcome = run_repeatable(shell, name, script, _TIMEOUT)
@@ -267,10 +145,6 @@ def _change_on_nodes(
 
     answers = fan_out(change, [node.name for node in nodes])
     return {name: reason for name, reason in answers.items() if reason}
-
-
-def _seconds(deadline: datetime | None) -> str:
-    return str(math.floor(deadline.timestamp())) if deadline else _NONE
 
 
 def _set_behavior(

@@ -11,7 +11,7 @@ from efalaunch.aws.images import Image
 from efalaunch.aws.instance_types import InstanceType
 from efalaunch.aws.reservations import Reservation
 from efalaunch.cluster.connect.keys import KeyPair
-from efalaunch.cluster.lifecycle.deadline import deadline_boot_script
+from efalaunch.cluster.plan.deadline_scripts import deadline_boot_script
 from efalaunch.cluster.plan.layout import Layout, hardware_for
 from efalaunch.cluster.plan.naming import key_pair_name
 from efalaunch.cluster.plan.userdata import Part, assemble, text_part
