@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from efalaunch.api.ami import ami as ami
     from efalaunch.api.capacity import Capacity as Capacity
     from efalaunch.api.capacity import capacity as capacity
+    from efalaunch.api.cp import Copied as Copied
+    from efalaunch.api.cp import cp as cp
     from efalaunch.api.diagnose import diagnose as diagnose
     from efalaunch.api.down import Downed as Downed
     from efalaunch.api.down import down as down
@@ -45,6 +47,8 @@ if TYPE_CHECKING:
     from efalaunch.api.results import Preview as Preview
     from efalaunch.api.results import Result as Result
     from efalaunch.api.ssh import open_shell as open_shell
+    from efalaunch.api.ssh_config import SshConfig as SshConfig
+    from efalaunch.api.ssh_config import ssh_config as ssh_config
     from efalaunch.api.status import ClusterStatus as ClusterStatus
     from efalaunch.api.status import status as status
     from efalaunch.api.ttl import Deadline as Deadline

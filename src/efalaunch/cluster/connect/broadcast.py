@@ -15,7 +15,7 @@ _PIECE = 1 << 16
 class Readable(Protocol):
     """A file that is open for reading bytes."""
 
-    def read(self, size: int, /) -> bytes | None:
+    def read(self, size: int, /) -> bytes:
         """Up to that many bytes, and none at the end."""
 
 

@@ -1,0 +1,1 @@
+"""Copying files to a cluster's nodes, and from them."""
