@@ -5,7 +5,6 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 
-from efalaunch.acceptance.verdict.waivers import parse_waivers
 from efalaunch.api.variables import with_variables
 from efalaunch.aws.clock import Clock
 from efalaunch.model.endpoints import stand_in
@@ -74,7 +73,12 @@ def _opened(
     progress: Progress,
 ) -> Iterator[tuple[Sweeper, Outlet]]:
     require(not (name and options.hosts), "A cluster's name cannot go with --hosts.", "Give one.")
-    waived = parse_waivers(options.waive, also=FINDING_IDS)
+    waived: list[str] = []
+    if options.waive:
+        # Imported here, since it loads every test of a run.
+        from efalaunch.acceptance.verdict.waivers import parse_waivers
+
+        waived = parse_waivers(options.waive, also=FINDING_IDS)
     access = with_variables(access or AccessOptions())
     with (
         open_outlets(options, listen, progress) as publish,

@@ -13,7 +13,6 @@ from efalaunch.checks.check import warning
 from efalaunch.checks.probe import NodeFacts
 from efalaunch.errors import UsageError
 from efalaunch.model.findings import Finding
-from efalaunch.report.folder import replacing
 from efalaunch.util.jsondata import from_data, read_json
 
 FINDING_IDS = ("efa-errors", "efa-retransmits", "nvlink-errors-growing")
@@ -109,7 +108,6 @@ def load_samples(path: Path) -> dict[str, Sample]:
 def save_samples(path: Path, samples: Mapping[str, Sample]) -> None:
     """Keep them for the next command, if there is room."""
     nodes = {name: vars(sample) for name, sample in samples.items()}
-    with suppress(OSError, UsageError):
+    with suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(json.dumps({"version": FORMAT_VERSION, "nodes": nodes}).encode())
+        path.write_text(json.dumps({"version": FORMAT_VERSION, "nodes": nodes}))

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from efalaunch.acceptance.merging import blamed_by, merge, share_blame
-from efalaunch.acceptance.verdict.waivers import waive
 from efalaunch.checks.catalog.telemetry import GPU_STATE
 from efalaunch.checks.passive import PASSIVE_CHECKS, judge_passive
 from efalaunch.checks.probe import NodeFacts
@@ -57,7 +56,11 @@ def conclude(
     waived: Collection[str],
 ) -> tuple[tuple[NodeRecord, ...], list[Finding]]:
     """Each node's standing, and the findings after waivers. No waiver makes an unread node good."""
-    found = [waive(finding, waived) for finding in findings]
+    found = list(findings)
+    if waived:
+        from efalaunch.acceptance.verdict.waivers import waive
+
+        found = [waive(finding, waived) for finding in found]
     bad = blamed_by(found)
     doubted = {n for f in found if f.severity == "error" or f.unproven for n in f.nodes}
     read = {name for name, each in facts.items() if each.complete}
