@@ -71,13 +71,13 @@ def _scheduled(node: str, event: ScheduledEvent, now: datetime) -> Finding:
 def judge_cluster(cluster: Cluster, now: datetime, aws: AwsOptions) -> Iterator[Finding]:
     """Nodes that no longer exist, and the end of its Capacity Block."""
     if (missing := cluster.count - len(cluster.nodes)) > 0:
-        resize = aws.command("resize", cluster.name, "--count", str(cluster.count))
+        refill = aws.command("replace", cluster.name, "--bad")
         yield Finding(
             id="nodes-missing",
             severity="error",
             summary=f"{missing} of the cluster's {plural(cluster.count, 'node')} no longer "
             f"exist{'s' * (missing == 1)}.",
-            remedy=f"`{resize}` launches what is missing." if cluster.nodes else "",
+            remedy=f"`{refill}` fills the gap." if cluster.nodes else "",
             action="replace",
         )
     if cluster.ends_at:
