@@ -304,19 +304,22 @@ class RepairRun:
         except PeerTakenError as error:
             evidence.findings.append(newcomers.peer_taken(error, verify))
         tested, total = [node.name for node in trial.nodes()], len(self._backend.cluster.nodes)
+        # The peers must not pass in the place of a node that ended before the tests began.
+        vanished = any(name not in evidence.nodes for name in subjects)
         subjects = [name for name in tested if name not in peers]
         if len(tested) < total:
             evidence.advisories.append(only_some(tested, total))
             evidence.findings += [] if peers else [newcomers.no_peers(subjects, verify)]
-        if missing := self._backend.shortfall():
+        if (missing := self._backend.shortfall()) and vanished:
+            evidence.findings.append(missing)
+        elif missing:
             evidence.advisories.append(replace(missing, severity="warning"))
         if new:
             run = self._session.so_far()
             evidence.findings += newcomers.returned_hosts(run, subjects, self._retired.hosts)
             self._hand_over(subjects)
         evidence.advisories += self._backend.remember(self._reporter.record(self._reporter.judge()))
-        if evidence.complete:
-            self.repairer.mark_tested(subjects)
+        self.repairer.mark_tested(subjects)
         return runs.finish(self._reporter, trial, aws.options, launched=False)
 
     def _hand_over(self, names: Sequence[str]) -> None:
