@@ -13,6 +13,7 @@ MAKER = re.compile(
 ADVISORIES = {
     *("replacements-exhausted", "replacement-failed", "too-few-good", "removal-failed"),
     *("nodes-removed", "cleanup-failed", "slurm-skipped", "conda-deprecated", "waiver-unused"),
+    "some-nodes-only",
 }
 
 

@@ -73,6 +73,7 @@ def test_released_commands_work_under_the_old_policy_and_the_upgrade_keeps_every
     assert sim.run("efalaunch", "ssh", "old", "--", "true").returncode == 0
     offers = "capacity --type p5.48xlarge --count 2"
     assert "efalaunch infra deploy" in efalaunch(offers, expect=2)
+    assert "efalaunch infra deploy" in efalaunch("replace old --node 0", expect=2)
 
     sim.enforce_operator_policy(False)
     before = physical_ids()

@@ -161,7 +161,7 @@ def test_a_week_of_a_cluster(account, monkeypatch, tmp_path):
     assert "ReportInstanceStatus" in sim.mutations()
     now = efalaunch.status().cluster
     assert (now.deadline, now.deadline_unconfirmed) == (deadline, ())
-    assert [host.cause for host in take_census(account.aws, now).retired.hosts] == ["xid"]
+    assert [host.cause for host in take_census(account.aws, now).retired.hosts] == ["gpu-xid"]
 
     for command in (efalaunch.replace, efalaunch.reboot):
         with pytest.raises(UsageError, match="node-1 may be at work"):

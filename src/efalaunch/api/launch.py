@@ -105,7 +105,6 @@ def up(
             evidence.advisories += confirm_deadline(
                 order.aws, backend.shell, backend.cluster, answering
             )
-            evidence.advisories += backend.remember(reporter.record(reporter.judge()))
             record = runs.finish(reporter, backend, order.aws.options)
             return Result(record, reporter.journal.folder, backend.cluster)
 
@@ -142,7 +141,6 @@ def accept(
             counted = [f for f in record.findings if f not in evidence.advisories]
             if guard.decide(counted, journal.folder):
                 _hand_over(backend, campaign, evidence)
-                evidence.advisories += backend.remember(record)
             cluster = guard.carry_out()
             return Result(
                 runs.finish(reporter, backend, order.aws.options), journal.folder, cluster

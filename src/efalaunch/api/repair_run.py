@@ -318,9 +318,10 @@ class RepairRun:
             run = self._session.so_far()
             evidence.findings += newcomers.returned_hosts(run, subjects, self._retired.hosts)
             self._hand_over(subjects)
-        evidence.advisories += self._backend.remember(self._reporter.record(self._reporter.judge()))
+        record = runs.finish(self._reporter, trial, aws.options, launched=False)
+        # Only now that their verdicts are kept, or a bad one could pass for finished work.
         self.repairer.mark_tested(subjects)
-        return runs.finish(self._reporter, trial, aws.options, launched=False)
+        return record
 
     def _hand_over(self, names: Sequence[str]) -> None:
         """Let the new nodes and the old log in to each other, and see to the new ones' deadline."""

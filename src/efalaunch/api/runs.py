@@ -12,6 +12,7 @@ from efalaunch.acceptance.stages import STAGES
 from efalaunch.acceptance.store.evidence import Evidence
 from efalaunch.acceptance.store.journal import Journal
 from efalaunch.acceptance.verdict.judgement import Judgement
+from efalaunch.acceptance.verdict.record import record_of
 from efalaunch.acceptance.verdict.waivers import parse_waivers
 from efalaunch.backends.backend import Backend
 from efalaunch.containers.reference import parse_reference
@@ -139,5 +140,7 @@ def finish(
     if bad or judgement.run.retired or any(f.id == "bad-path" for f in judgement.findings):
         steps.append(f"efalaunch report {shlex.quote(str(journal.folder))} --support-bundle")
     steps += [step for stage in STAGES for step in stage.next_steps(judgement.run)]
+    if running and evidence.cluster:
+        evidence.advisories += backend.keep_verdicts(record_of(judgement))
     evidence.next_steps = steps
     return reporter.write(judgement)

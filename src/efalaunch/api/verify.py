@@ -106,7 +106,6 @@ def _verify_ours(
             evidence.advisories.append(replace(missing, severity="warning"))
         with closing(backend):
             runs.run_tests(setup.plan, backend, reporter).clear()
-        evidence.advisories += whole.remember(reporter.record(reporter.judge()))
         record = runs.finish(reporter, backend, aws_options, launched=False)
         return Result(record, journal.folder, whole.cluster)
 

@@ -9,6 +9,7 @@ from efalaunch.errors import UsageError
 from efalaunch.model.cluster import Node
 from efalaunch.model.findings import Finding
 from efalaunch.model.progress import Progress
+from efalaunch.model.record import RunRecord
 from efalaunch.model.remote import Shell
 
 if TYPE_CHECKING:
@@ -69,6 +70,10 @@ class Backend(ABC):
     def commands_for(self, causes: Mapping[str, str]) -> list[str]:
         """What to run about the bad nodes, each of which comes with the id of its finding."""
         return []
+
+    def keep_verdicts(self, record: RunRecord) -> Sequence[Finding]:
+        """Keep each node's verdict with the cluster, if that can be done. Returns warnings."""
+        return ()
 
     def close(self) -> None:
         """Drop the connections, and give back whatever was held."""

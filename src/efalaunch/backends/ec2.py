@@ -136,7 +136,7 @@ class Ec2Backend(Backend):
             action="replace",
         )
 
-    def remember(self, record: RunRecord) -> list[Finding]:
+    def keep_verdicts(self, record: RunRecord) -> Sequence[Finding]:
         """Keep each tested node's verdict with the cluster, and its GPUs' UUIDs on this machine."""
         remember_gpus(self.cluster.id, record)
         return record_verdicts(self._aws, self.cluster, record)

@@ -13,6 +13,7 @@ from efalaunch.jobs.launcher import Launcher
 from efalaunch.model.cluster import Node
 from efalaunch.model.findings import Finding
 from efalaunch.model.progress import Progress
+from efalaunch.model.record import RunRecord
 from efalaunch.model.remote import Outcome, Shell, run_repeatable
 from efalaunch.model.toolchain import Toolchain
 from efalaunch.util.parallel import fan_out
@@ -46,6 +47,9 @@ class Subset(Backend):
 
     def commands_for(self, causes: Mapping[str, str]) -> list[str]:
         return self.whole.commands_for(causes)
+
+    def keep_verdicts(self, record: RunRecord) -> Sequence[Finding]:
+        return self.whole.keep_verdicts(record)
 
     def close(self) -> None:
         self.whole.close()

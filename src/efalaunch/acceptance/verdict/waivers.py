@@ -13,6 +13,7 @@ from efalaunch.model.findings import Finding
 NEVER_WAIVED = frozenset(
     {
         *("efa-unproven", "socket-fallback", "not-efa", "evidence-misplaced", "single-node"),
+        "no-idle-peers",
         *("not-tested", "incomplete", "test-unreadable", "test-lost", "tooling-failed"),
         *("wrong-results", "gpu-wrong-results", "pytorch-unproven"),
         *("container-runtime-missing", "container-pull-failed", "container-not-started"),
