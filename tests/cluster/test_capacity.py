@@ -182,6 +182,15 @@ def test_old_nodes_go_first_where_there_is_no_room_for_spares(account, reserve, 
     assert [bool(node.public_address) for node in now.nodes] == [True, False]
 
 
+def test_waiting_for_a_replacement_does_not_outlast_the_good_nodes(account):
+    plan = account.plan(ttl=300, wait=400)
+    cluster = account.launch(plan)
+    account.sim.add_faults("no-capacity")
+    with pytest.raises(AwsError):
+        replace_nodes(account.aws, plan, cluster, ["node-0"], account.notes)
+    assert account.aws.clock.now() < cluster.deadline
+
+
 def test_a_failed_replacement_leaves_the_cluster_as_it_was(account):
     plan = account.plan()
     cluster = account.launch(plan)

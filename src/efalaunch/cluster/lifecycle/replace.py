@@ -115,6 +115,9 @@ class _Launcher:
     def before_or_after(self, old: Sequence[str]) -> list[Instance]:
         """All live instances, once the new ones run."""
         aws, wait = self.aws, self.plan.options.wait or 0
+        if deadline := self.cluster.deadline:
+            # The good nodes end at the deadline, and still have tests to run.
+            wait = min(wait, max(0.0, (deadline - aws.clock.now()).total_seconds() / 2))
         try:
             self._send(NO_CAPACITY - batch.FULL if not self.plan.reservation else set(), wait)
         except EfalaunchError as error:
