@@ -10,6 +10,7 @@ from efalaunch.api.results import Result
 from efalaunch.cli.output import Output
 from efalaunch.cli.progress import Status
 from efalaunch.cli.results import show_launch, show_result
+from efalaunch.model.findings import Finding
 from efalaunch.model.options import AwsOptions
 from tests.cli.test_keeping import CLUSTER, DOWN
 from tests.report import records
@@ -49,9 +50,11 @@ def test_a_command_keeps_its_exit_code_when_nobody_reads_its_output(log, redirec
 
 @pytest.mark.parametrize(("query", "code"), [("join(',', nodes)", 3), ("cluster", 0)])
 def test_a_launch_names_its_cluster_whatever_becomes_of_the_output(capsys, query, code):
-    result, aws = Result(None, None, CLUSTER), AwsOptions(region="eu-north-1")
+    doubt = Finding(id="deadline-unconfirmed", severity="warning", summary="node-1 may bill on.")
+    result, aws = Result(None, None, CLUSTER, problems=(doubt,)), AwsOptions(region="eu-north-1")
     assert show_launch(Output(query=query), result, aws) == code
-    assert DOWN in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert (DOWN in said, doubt.summary in said) == (True, True)
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,11 @@ def show_launch(output: Output, result: "Result", aws: AwsOptions) -> int:
     finally:
         if not shown and result.folder:
             say(f"The verdict is {result.verdict}; the reports are in {result.folder}.")
+        # A query can leave this out, and the ending shows only the first few findings.
+        if result.record or output.wants_json or not shown:
+            for finding in result.record.findings if result.record else result.problems:
+                if finding.id == "deadline-unconfirmed":
+                    say(f"Warning: {finding.summary} {finding.remedy}")
         # Whoever reads a pipe may drop what it says.
         if cluster and (output.wants_json or not shown or not sys.stdout.isatty()):
             say(f"{_running(cluster)}; `{aws.command('down', cluster.name)}` ends it.")
