@@ -38,7 +38,7 @@ def test_a_sound_image_passes_with_its_libraries_its_figures_and_its_flags(tmp_p
         {"container_split": "ok", "container_all_reduce": "ok"},
     )
     stack = run.finding("container-stack").evidence
-    assert f"plugin: the image has 1.16.2 ({PLUGIN}); the host has 1.16.2" in stack
+    assert f"plugin: the image loads 1.16.2 ({PLUGIN}); the host loads 1.16.2" in stack
     assert "all_reduce_split: 40.4 GB/s, 95% of the host's 42.5" in stack
     assert run.record.next_steps == (
         "docker run --gpus all --network host --ipc host --device /dev/infiniband --ulimit "
@@ -62,7 +62,12 @@ def test_a_sound_image_passes_with_its_libraries_its_figures_and_its_flags(tmp_p
             (),
             "NCCL_NET_PLUGIN=ofi",
         ),
-        ("container-plugin-shadowed", {"plugins": [AWS, {"path": HPCX}]}, (), f"delete {HPCX}"),
+        (
+            "container-plugin-shadowed",
+            {"plugins": [AWS, {"path": HPCX}]},
+            (HPCX,),
+            f"delete {HPCX}",
+        ),
         (
             "container-cuda-mismatch",
             {"plugins": [{**AWS, "cuda": 13, "error": f"libcudart.so.13: {NOT_FOUND}"}]},

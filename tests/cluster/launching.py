@@ -75,10 +75,10 @@ class Account:
             for emitter in emitters:
                 emitter.unregister(event, handler)
 
-    def plan(self, type=SMALL, count=2, access=None, default_ttl=None, **options):
+    def plan(self, type=SMALL, count=2, access=None, default_ttl=None, pulls=False, **options):
         access = AccessOptions(**{"ssh_cidr": "127.0.0.1/32", **(access or {})})
         options = LaunchOptions(type=type, count=count, **options)
-        return plan_launch(self.aws, options, access, self.notes, default_ttl)
+        return plan_launch(self.aws, options, access, self.notes, default_ttl, pulls=pulls)
 
     def launch(self, plan=None, **options):
         return launch(self.aws, plan or self.plan(**options), self.notes)

@@ -232,7 +232,9 @@ def test_a_zone_that_lacks_the_type_is_refused_with_those_that_have_it(account):
 
 def test_options_that_need_a_missing_route_are_refused(account):
     assert errors(account.plan(conda="pytorch")).keys() == {"no-internet-route"}
-    assert not errors(account.plan(count=1, conda="pytorch"))
+    assert not errors(account.plan(count=1, conda="pytorch", pulls=True))
+    assert "no-registry-route" in warnings(account.plan(pulls=True))
+    assert "no-registry-route" not in warnings(account.plan(count=1, pulls=True))
     assert errors(account.plan(access={"connect": "eice"})).keys() == {"no-connect-endpoint"}
     wide = {"ssh_cidr": "0.0.0.0/0"}
     assert "open-to-world" in warnings(account.plan(access=wide))

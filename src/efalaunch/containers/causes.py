@@ -51,10 +51,11 @@ def _cause(
         remedy = f"Build aws-ofi-nccl against CUDA {major}, or use a newer EFA installer."
         return "container-cuda-mismatch", cause, remedy, (plugin.error,)
     mend = _on_the_path(plugin, survey)
-    answered = others and not survey.wanted_error and survey.wanted in map(basename, others)
-    if answered or any(path in others for path in loaded):
-        rival = next(iter(loaded), None) or others[0]
-        cause = f"{'HPC-X' if 'hpcx' in rival else 'another'}'s plugin is found before AWS's"
+    # NCCL may have unloaded a plugin that it could not use.
+    rivals = (p.path for p in plugins if not p.is_aws and (p.is_chosen or p.path in loaded))
+    if rival := next(rivals, None):
+        whose = "HPC-X" if "hpcx" in rival else "another network"
+        cause = f"{whose}'s plugin is found before AWS's"
         remedy = f"{mend} Or delete {rival}." if "hpcx" in rival else mend
         return "container-plugin-shadowed", cause, remedy, (rival, plugin.path, *settings)
     if survey.wanted_error.startswith(f"{survey.wanted}: cannot open"):

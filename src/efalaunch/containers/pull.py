@@ -71,10 +71,11 @@ fetch_apptainer() (
 _WATCHED = f"""\
 watched() {{
   "$@" >&2 & pull=$!
-  while kill -0 $pull 2> /dev/null; do
+  while ps -p $pull > /dev/null; do
     free=$(df -Pk . | awk 'NR == 2 {{ print $4 }}')
     if [ "${{free:-{LEAST_FREE_GIB << 20}}}" -lt {LEAST_FREE_GIB << 20} ]; then
-      kill $pull; wait $pull
+      case $runtime in sudo*) sudo -n kill $pull;; *) kill $pull;; esac
+      wait $pull
       return {_NO_ROOM}
     fi
     sleep 1

@@ -60,8 +60,8 @@ def wrapper(
         return Wrapper((python,), step_flags=flags)
     # Where it cannot mount an image it unpacks it, and that copy has to go with our folder.
     scratch = f"{pulled.runtime.upper()}_TMPDIR={workdir}/image"
-    binds = [f"--bind={folder}" for folder in folders]
-    return Wrapper(("env", scratch, *runtime, "exec", *_APPTAINER_FLAGS, *binds, image, python))
+    ours = (f"--env=EFALAUNCH_JOB={marker}", *(f"--bind={folder}" for folder in folders))
+    return Wrapper(("env", scratch, *runtime, "exec", *_APPTAINER_FLAGS, *ours, image, python))
 
 
 def command_for(reference: Reference, pulled: Pulled, environment: Mapping[str, str]) -> str:

@@ -31,6 +31,8 @@ class Plugin:
     path: str
     #: Whether it is aws-ofi-nccl.
     is_aws: bool = False
+    #: Whether the loader gives it for the name that NCCL asks for.
+    is_chosen: bool = False
     #: The major version of the CUDA runtime that it is linked to.
     cuda: int | None = None
     #: Why it cannot be loaded.

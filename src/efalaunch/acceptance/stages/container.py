@@ -77,7 +77,8 @@ class Container(ClusterStage):
             session.gather_all(nodes)
             latest = session.so_far().in_image[-1:]
             if not (latest and latest[0].proven >= set(nodes)):
-                break
+                return True
+        session.journal.note(f"The image is on EFA when started so: {container.command}")
         return True
 
     def judge(self, run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
@@ -213,7 +214,7 @@ def _failure(run: Run, result: JobResult) -> Finding:
         remedy=f"{causes[0].remedy} {where}" if causes and causes[0].action == "fix" else where,
         evidence=(
             *raised[:2],
-            *list(dict.fromkeys(cause.summary for cause in causes))[:2],
+            *(cause.summary for cause in causes[:1]),
             *(ending.evidence[-3:] if ending and not raised else ()),
         ),
         action="fix",
@@ -245,16 +246,16 @@ def _stack(run: Run, first: JobResult) -> Finding:
     """What the ranks really loaded, beside what the host's did, and the figures of both."""
     node, log = next(iter(first.logs.items()))
     host = next((r.logs[node] for r in run.final if node in r.logs), None)
+    root = run.facts[node].toolchain.root if node in run.facts else ""
     versions, evidence = [], []
     for label, key in _LIBRARIES:
         field = f"{label.lower()}_version"
         own, paths = getattr(log, field), _loaded(run, first, node, key)
         versions.append(f"{label} {own}" if own else f"no {label}" if not paths else label)
-        absent = "linked statically" if own and key == "libnccl" else "not loaded"
-        evidence.append(
-            f"{label}: the image has {own or 'no known version'} ({', '.join(paths) or absent}); "
-            f"the host has {getattr(host, field, None) or 'no known version'}"
-        )
+        place = ", ".join(path.removeprefix(root) for path in paths) or "linked statically"
+        loads = f"{own or 'an unknown version'} ({place})" if own or paths else "none"
+        hosts = getattr(host, field, None) or "an unknown version"
+        evidence.append(f"{label}: the image loads {loads}; the host loads {hosts}")
     for result in _final(run):
         if (figure := result.measured.busbw) is not None and (theirs := _host_figure(run, result)):
             share = f"{figure / theirs:.0%} of the host's {theirs:.1f}"

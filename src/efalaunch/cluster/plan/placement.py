@@ -8,13 +8,13 @@ from efalaunch.aws.instance_types import InstanceType
 from efalaunch.aws.network import Subnet
 from efalaunch.aws.reservations import Reservation
 from efalaunch.cluster.plan.layout import Layout, choose_layout
-from efalaunch.cluster.plan.request import Placement
+from efalaunch.cluster.plan.request import LaunchPlan, Placement
 from efalaunch.cluster.plan.site import Site
 from efalaunch.cluster.plan.survey import Survey, own_placement_group
 from efalaunch.model.findings import Finding
 from efalaunch.model.options import AwsOptions, LaunchOptions, Route, require
 from efalaunch.model.stacks import regular_zones
-from efalaunch.util.text import plural
+from efalaunch.util.text import name_list, plural
 
 #: A name such as us-east-1-dfw-2a, or an id such as use1-dfw2-az1.
 _LOCAL_ZONE = re.compile(r"[a-z-]+-\d+-[a-z]+-\d+[a-z]|[a-z]+\d+-[a-z]+\d+-az\d+")
@@ -229,6 +229,30 @@ def _is_online(
         route == "public" and count == 1
     )
     return way_out == "nat" or (way_out == "gateway" and all_public)
+
+
+def registry_warnings(plan: LaunchPlan, site: Site, survey: Survey) -> list[Finding]:
+    """Warn where nodes could not pull an image. It may be on them already, so it is no error."""
+    subnets = {subnet.id: subnet for subnet in site.subnets}
+    reasons = [
+        f"{place.zone}: {place.subnet_id} has no NAT, and not every node gets a public address"
+        for place in plan.placements
+        if _is_online(plan.count, plan.route, subnets[place.subnet_id], place.layout, survey)
+        is False
+    ]
+    remedy = f"{_USE_NAT}; and use --connect ssm, eice or private."
+    if survey.groups and not any(group.reaches_internet for group in survey.groups.values()):
+        remedy = f"Add an egress rule for TCP port 443. {remedy if reasons else ''}".strip()
+        reasons.append(f"{name_list(survey.groups)} lets no HTTPS out to the internet")
+    warning = Finding(
+        id="no-registry-route",
+        severity="warning",
+        summary="The nodes will have no route to the internet, so --container can pull only from "
+        "within the VPC or through ECR's endpoints. A failed pull makes the run inconclusive.",
+        remedy=remedy,
+        evidence=tuple(reasons),
+    )
+    return [warning] if reasons else []
 
 
 def _no_ssm_route(subnet: Subnet) -> _Objection:

@@ -17,7 +17,7 @@ from efalaunch.cluster.connect.caller import caller_cidr
 from efalaunch.cluster.connect.keys import generate_key_pair, public_half, read_public_keys
 from efalaunch.cluster.plan import naming
 from efalaunch.cluster.plan.layout import choose_layout
-from efalaunch.cluster.plan.placement import choose_placements, wanted_subnets
+from efalaunch.cluster.plan.placement import choose_placements, registry_warnings, wanted_subnets
 from efalaunch.cluster.plan.preflight import judge_plan, judge_rehearsal
 from efalaunch.cluster.plan.request import LaunchPlan
 from efalaunch.cluster.plan.site import find_site, parse_ids
@@ -49,8 +49,13 @@ def plan_launch(
     access: AccessOptions,
     progress: Progress,
     default_ttl: float | None = None,
+    *,
+    pulls: bool = False,
 ) -> LaunchPlan:
-    """Input that leaves nothing to plan is raised; all other problems are in `preflight`."""
+    """Input that leaves nothing to plan is raised; all other problems are in `preflight`.
+
+    `pulls` says that the nodes will need a container registry.
+    """
     _check_options(options, access)
     if options.name is not None:
         naming.check_name(options.name)
@@ -116,6 +121,7 @@ def plan_launch(
         *choice.findings,
         *access_findings,
         *implied,
+        *(registry_warnings(plan, site, survey) if pulls else ()),
         *_cut_short(plan.ttl, default_ttl),
     ]
     findings += _rehearsal(aws, plan, refused=any(f.severity == "error" for f in findings))
