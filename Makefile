@@ -4,7 +4,7 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 VENV ?= .venv
 # The tests spend half their time waiting on simulated nodes, so two share each core.
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(8, 2 * (os.cpu_count() or 1)))')
-ALL_EXTRAS := cdk,dev,sim
+ALL_EXTRAS := cdk,dev,kubernetes,sim
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 export JSII_SILENCE_WARNING_END_OF_LIFE_NODE_VERSION ?= 20

@@ -23,7 +23,7 @@ def _sealed_environment(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("AWS_", "EFALAUNCH_", "SSH_AUTH")):
+            if name.startswith(("AWS_", "EFALAUNCH_", "SSH_AUTH", "KUBE")):
                 patch.delenv(name)
         for name, value in {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
@@ -39,6 +39,7 @@ def _sealed_environment(tmp_path_factory):
             "EFALAUNCH_SSH_CIDR": "127.0.0.1/32",
             "EFALAUNCH_SSH_CONFIG": os.devnull,
             "EFALAUNCH_STATE_DIR": str(home / "state"),
+            "KUBECONFIG": str(home / "kubeconfig"),
             "XDG_CONFIG_HOME": str(home / "config"),
         }.items():
             patch.setenv(name, value)

@@ -14,6 +14,7 @@ ADVISORIES = {
     *("replacements-exhausted", "replacement-failed", "too-few-good", "removal-failed"),
     *("nodes-removed", "cleanup-failed", "slurm-skipped", "conda-deprecated", "waiver-unused"),
     "some-nodes-only",
+    *("pod-limited", "image-differs"),
 }
 
 

@@ -24,6 +24,8 @@ class Plan:
     replacements: int = 0
     #: Remove the bad nodes that are left, if at least this many others pass together.
     min_good: int | None = None
+    #: See `Backend.confined`.
+    confined: bool = False
 
     @property
     def thorough(self) -> bool:

@@ -14,6 +14,7 @@ from efalaunch.acceptance.run import Run, hardware_for
 from efalaunch.acceptance.store.evidence import now
 from efalaunch.acceptance.store.journal import Journal
 from efalaunch.acceptance.store.raw import heading
+from efalaunch.checks import confined
 from efalaunch.checks.load import AFTER_TIMEOUT, after_script, watch_script
 from efalaunch.checks.probe import NodeFacts
 from efalaunch.jobs.handle import Handle
@@ -164,7 +165,7 @@ class Session:
         memory = min(each.gpu_memory_mib for each in tools.values())
         sizing = size_up(benchmark, hardware, len(nodes), gpus, memory)
         overrides = self.workspace.environment
-        launch = torch_launch if in_image else benchmark_launch
+        launch = torch_launch if in_image or self.plan.confined else benchmark_launch
         launches = {
             node: launch(
                 benchmark, sizing, each, hardware, gpus=gpus, logged=logged, overrides=overrides
@@ -315,7 +316,8 @@ class Session:
         """End a node's sampler, and with `keep` save what it and the counters show."""
         self.roster.activity(node).sampling = False
         if self.roster[node].answers:
-            script = after_script(self.roster.member(node).workdir)
+            look = confined.after_script if self.plan.confined else after_script
+            script = look(self.roster.member(node).workdir)
             if keep:
                 self.read(node, "after", script, AFTER_TIMEOUT)
             else:

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from efalaunch.acceptance.campaign import Campaign
 from efalaunch.acceptance.plan import Plan
@@ -103,7 +103,8 @@ def run_tests(
     evidence = reporter.journal.evidence
     evidence.context |= backend.context()
     evidence.advisories += backend.advisories()
-    campaign = Campaign(plan, backend, reporter)
+    evidence.confined = backend.confined
+    campaign = Campaign(replace(plan, confined=backend.confined), backend, reporter)
     try:
         campaign.run()
     except BaseException as error:

@@ -39,6 +39,15 @@ def verify(
     target, progress = target or TargetOptions(), progress or Progress()
     access = with_variables(access or AccessOptions())
     setup = runs.set_up(tests or VerifyOptions(), "standard")
+    if target.kubernetes:
+        from efalaunch.api.kubernetes import verify_kubernetes
+
+        require(
+            name is None and node is None,
+            "A cluster's name and --node cannot go with --kubernetes.",
+            "Use --context and --selector.",
+        )
+        return verify_kubernetes(setup, target, access, progress)
     if target.hosts is None and not target.slurm:
         aws = with_variables(aws or AwsOptions())
         return _verify_ours(name, node, setup, access, aws, progress)

@@ -34,6 +34,9 @@ class Backend(ABC):
     label: str
     shell: Shell
     remedies = Remedies()
+    #: Whether its shell is inside the training image. That hides part of the node from the checks,
+    #: and has PyTorch in the place of nccl-tests, so its launcher gets an interpreter's arguments.
+    confined = False
 
     @abstractmethod
     def nodes(self) -> Sequence[Node]:

@@ -68,7 +68,8 @@ if ours > /dev/null; then echo "our line is still in $keys" >&2; status=1; fi
 # signal cannot reach, such as a container of root's, has a script under undo/ that ends it.
 _END_MARKED = f"""\
 marked() {{
-  grep -lsz "^EFALAUNCH_JOB=$1" {NODE_ROOT}/proc/[0-9]*/environ | sed 's|/environ$||; s|.*/||'
+  grep -lsz "^EFALAUNCH_JOB=$1" {NODE_ROOT}/proc/[0-9]*/environ |
+    while read -r file; do file=${{file%/environ}}; echo "${{file##*/}}"; done
 }}
 end_marked() {{
   n=0
@@ -216,11 +217,28 @@ def clear_script(run: str) -> str:
     )
 
 
-def gather_script(run: str, job_ids: list[str], marker: str) -> str:
+_PACK = """\
+LC_ALL=C awk -v marker="$marker" '
+  FNR == 1 {
+    channels = 0
+    split(FILENAME, part, ".")
+    if (part[1] != job) { job = part[1]; print marker, job }
+  }
+  / via NET\\/.*\\/GDRDMA/ && ++channels > 2000 {
+    if (channels == 2001) print "efalaunch: further such lines of this process are left out"
+    next
+  }
+  { print }
+  END { print marker, "end" }
+' "$@" /dev/null | gzip -c"""
+
+
+def gather_script(run: str, job_ids: list[str], marker: str, pack: str = _PACK) -> str:
     """Print these jobs' NCCL logs as one gzip stream, each job's under a marker line.
 
     An alltoall logs a line for every peer and channel, gigabytes in a large cluster, so healthy
     channel lines past the first 2,000 of a process are left out. Any other line stays.
+    `pack` is the command that does so, given `$marker` and the files as `$@`.
     """
     patterns = " ".join(f"{shlex.quote(job_id)}.*" for job_id in job_ids)
     return (
@@ -229,18 +247,7 @@ def gather_script(run: str, job_ids: list[str], marker: str) -> str:
 cd "$work/logs" || exit 1
 set --
 for file in {patterns}; do [ -f "$file" ] && set -- "$@" "$file"; done
-LC_ALL=C awk -v marker={shlex.quote(marker)} '
-  FNR == 1 {{
-    channels = 0
-    split(FILENAME, part, ".")
-    if (part[1] != job) {{ job = part[1]; print marker, job }}
-  }}
-  / via NET\\/.*\\/GDRDMA/ && ++channels > 2000 {{
-    if (channels == 2001) print "efalaunch: further such lines of this process are left out"
-    next
-  }}
-  {{ print }}
-  END {{ print marker, "end" }}
-' "$@" /dev/null | gzip -c
+marker={shlex.quote(marker)}
+{pack}
 """
     )

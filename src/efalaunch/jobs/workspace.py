@@ -59,7 +59,7 @@ class Workspace:
     def gather(self, node: str, logs: Mapping[str, LogFile]) -> str:
         """Fetch a node's NCCL logs of the jobs with these ids."""
         marker = f"==efalaunch-{self.run_id}=="
-        script = scripts.gather_script(self.run_id, list(logs), marker)
+        script = self.gather_script(list(logs), marker)
         for _ in range(ATTEMPTS):
             stream = LogStream(marker, logs)
             try:
@@ -75,6 +75,10 @@ class Workspace:
             if outcome.trouble != "dropped":
                 break
         return "its logs were cut off" if outcome.ok else outcome.reason
+
+    def gather_script(self, job_ids: list[str], marker: str) -> str:
+        """What prints those logs on a node."""
+        return scripts.gather_script(self.run_id, job_ids, marker)
 
     @property
     def traces(self) -> str:

@@ -361,6 +361,22 @@ class TargetOptions(Options):
     partition: str | None = field(
         default=None, metadata=option("With --slurm. Default: Slurm's default partition.", "NAME")
     )
+    kubernetes: bool = field(
+        default=False, metadata=option("Test a Kubernetes cluster's nodes, in pods of --container.")
+    )
+    context: str | None = field(
+        default=None, metadata=option("With --kubernetes. Default: the current one.", "NAME")
+    )
+    namespace: str | None = field(
+        default=None, metadata=option("Where the pods go. Default: the context's.", "NAME")
+    )
+    selector: str | None = field(
+        default=None,
+        metadata=option("Node labels, as in kubectl. Default: nodes with GPUs and EFA.", "LABELS"),
+    )
+    tolerate: tuple[str, ...] = field(
+        default=(), metadata=option("Also test nodes that have this taint; repeatable.", "KEY")
+    )
     type: str | None = field(
         default=None,
         metadata=option("The hosts' instance type. Default: the one that they report.", "TYPE"),
@@ -369,3 +385,22 @@ class TargetOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.slurm or not self.partition, "--partition needs --slurm.", "Add --slurm.")
+        for name in ("context", "namespace", "selector", "tolerate"):
+            given = getattr(self, name)
+            require(self.kubernetes or not given, f"--{name} needs --kubernetes.", "Add it.")
+        require(
+            not (self.kubernetes and (self.slurm or self.hosts)),
+            "--kubernetes cannot go with --hosts or --slurm.",
+            "Give only one. --selector picks among Kubernetes's nodes.",
+        )
+        require(
+            not self.namespace or re.fullmatch(r"[a-z0-9][a-z0-9-]{0,62}", self.namespace),
+            f"--namespace {(self.namespace or '')[:70]!r} is not a namespace's name.",
+            "See `kubectl get namespaces`.",
+        )
+        for key in self.tolerate:
+            require(
+                re.fullmatch(r"[\w./-]+", key),
+                f"--tolerate {key[:60]!r} is not a taint's key.",
+                "Give the key alone, without its value or effect.",
+            )

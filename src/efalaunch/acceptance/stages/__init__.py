@@ -9,6 +9,7 @@ from efalaunch.acceptance.stages.container import Container
 from efalaunch.acceptance.stages.dcgm import Dcgm
 from efalaunch.acceptance.stages.image import StartPull, SurveyImage
 from efalaunch.acceptance.stages.one_node import OneNode
+from efalaunch.acceptance.stages.own_image import OwnImage
 from efalaunch.acceptance.stages.pairs import Pairs
 from efalaunch.acceptance.stages.probe import Probe
 from efalaunch.acceptance.stages.pytorch import Pytorch
@@ -30,6 +31,7 @@ STAGES: tuple[Stage, ...] = (
     Alltoall(),
     Pytorch(),
     Container(),
+    OwnImage(),
 )
 
 _LONGEST_BOOT = 1800.0
@@ -37,7 +39,7 @@ _LONGEST_BOOT = 1800.0
 
 def stages_of(plan: Plan) -> list[Stage]:
     """Those that apply."""
-    return [stage for stage in STAGES if stage.applies(plan)]
+    return [s for s in STAGES if s.applies(plan) and not (s.needs_host and plan.confined)]
 
 
 def modelled_seconds(plan: Plan, hardware: Hardware, nodes: int) -> float:

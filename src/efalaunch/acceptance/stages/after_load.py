@@ -8,6 +8,7 @@ from efalaunch.acceptance.plan import Plan
 from efalaunch.acceptance.run import Run
 from efalaunch.acceptance.session import Session
 from efalaunch.acceptance.stages.stage import ClusterStage
+from efalaunch.checks import confined
 from efalaunch.checks.load import AFTER_TIMEOUT, LOAD_CHECKS, judge_load
 from efalaunch.model.findings import Finding
 from efalaunch.model.hardware import Hardware
@@ -44,8 +45,9 @@ class AfterLoad(ClusterStage):
         for name, text in run.texts("after").items():
             if name in run.facts:
                 by_type[run.type_of(name)][name] = text
+        judge = confined.judge_load if run.evidence.confined else judge_load
         for texts in by_type.values():
-            found = judge_load(run.facts, texts, run.hardware[next(iter(texts))], crossed)
+            found = judge(run.facts, texts, run.hardware[next(iter(texts))], crossed)
             yield from share_blame(found, crossed & texts.keys() or texts)
 
     def lacking(self, run: Run) -> set[str]:

@@ -37,7 +37,9 @@ class _Benchmarks(ClusterStage):
 
     def run(self, session: Session, nodes: Sequence[str]) -> bool:
         waived = session.journal.evidence.waived
-        for benchmark in self._installed(map(session.facts, nodes)):
+        for benchmark in self._installed(
+            () if session.plan.confined else map(session.facts, nodes)
+        ):
             session.journal.phase(f"Testing {benchmark.name} on {len(nodes)} nodes")
             id = session.job_id(benchmark.name)
             job = session.run_benchmark(id, benchmark, nodes, session.attempt)
@@ -63,7 +65,8 @@ class _Benchmarks(ClusterStage):
 
 
 def _tested(run: Run) -> list[NodeFacts]:
-    nodes = run.final[0].job.nodes if run.final else ()
+    """The nodes that needed nccl-tests' programs. PyTorch has every collective."""
+    nodes = run.final[0].job.nodes if run.final and not run.evidence.confined else ()
     return [run.facts[node] for node in nodes if node in run.facts]
 
 

@@ -41,6 +41,7 @@ class Container(ClusterStage):
     """One container a node, with a rank for each GPU."""
 
     name = "container"
+    needs_host = True
     finding_ids = ("container-degraded", "container-slow", "container-marginal", "container-stack")
 
     def applies(self, plan: Plan) -> bool:

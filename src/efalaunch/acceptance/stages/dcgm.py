@@ -18,6 +18,7 @@ class Dcgm(NodeStage):
     """`dcgmi diag` on every node at once."""
 
     name = "dcgm"
+    needs_host = True
     finding_ids = tuple(DCGM.rules)
 
     def applies(self, plan: Plan) -> bool:

@@ -37,6 +37,7 @@ class StartPull(NodeStage):
     """Leaves the pull running. It crosses the network, so it has to end before the pair tests."""
 
     name = "container-pull"
+    needs_host = True
 
     def applies(self, plan: Plan) -> bool:
         return plan.options.container is not None
@@ -62,6 +63,7 @@ class SurveyImage(NodeStage):
     """
 
     name = "container-survey"
+    needs_host = True
     finding_ids = ("container-images-differ",)
 
     def applies(self, plan: Plan) -> bool:

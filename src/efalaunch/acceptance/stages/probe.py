@@ -11,6 +11,7 @@ from efalaunch.acceptance.plan import Plan
 from efalaunch.acceptance.run import Run
 from efalaunch.acceptance.session import Session
 from efalaunch.acceptance.stages.stage import NodeStage
+from efalaunch.checks import confined
 from efalaunch.checks.check import contradicted
 from efalaunch.checks.judge import judge_nodes
 from efalaunch.checks.predictions import PREDICTIONS
@@ -32,6 +33,7 @@ class Probe(NodeStage):
     finding_ids = (
         *(id for check in NODE_CHECKS for id in check.rules),
         *("check-unknown", "check-contradicted", "same-host", "cannot-test", "gpus-busy"),
+        confined.NOT_MADE,
     )
 
     def seconds(self, plan: Plan, hardware: Hardware, nodes: int) -> float:
@@ -59,10 +61,11 @@ class Probe(NodeStage):
         for name in run.facts:
             if not entries[name].causes:
                 groups[run.type_of(name)].append(name)
+        judge = confined.judge_nodes if run.evidence.confined else judge_nodes
         for names in groups.values():
             facts = {name: run.facts[name] for name in names}
             whole = [name for name in names if facts[name].complete] or names
-            found = judge_nodes(facts, run.hardware[names[0]], working)
+            found = judge(facts, run.hardware[names[0]], working)
             for finding in share_blame(found, whole):
                 (node,) = finding.nodes
                 reason = entries[node].excluded
@@ -72,6 +75,8 @@ class Probe(NodeStage):
                     yield _after_replacement(run, finding)
         yield from _other_types(run, groups)
         yield from _returned_hosts(run)
+        if run.evidence.confined:
+            yield confined.never_made(["DCGM's diagnostics"] * (run.evidence.level == "deep"))
 
     def lacking(self, run: Run) -> set[str]:
         return set(run.present) - run.facts.keys()
@@ -80,7 +85,8 @@ class Probe(NodeStage):
 def _probe(session: Session, node: str) -> bool:
     """sshd answers before the GPUs are up, and a new volume is slow on each first read."""
     end = time.monotonic() + STARTING_WAIT
-    while session.read(node, "probe", probe_script(), PROBE_TIMEOUT):
+    script = confined.probe_script() if session.plan.confined else probe_script()
+    while session.read(node, "probe", script, PROBE_TIMEOUT):
         starting = session.facts(node).still_starting(session.hardware(node))
         if not starting or time.monotonic() > end or session.stopping:
             return True
@@ -96,6 +102,8 @@ def _obstacle(session: Session, node: str) -> Finding | None:
             return vitals.garbled(node, "Its probe did not arrive whole.")
         summary = f"NCCL was not tested, since the probe did not find {name_list(lacks)}."
         remedy = "The Base Deep Learning AMI on a GPU type has all that the tests need."
+        if session.plan.confined:
+            remedy = "A container gets nvidia-smi if NVIDIA_DRIVER_CAPABILITIES includes utility."
         return _untested("cannot-test", summary, remedy)
     if facts.busy != () and not session.plan.options.force:
         summary = f"The GPUs {'are' if facts.busy else 'may be'} in use, so they were not loaded."

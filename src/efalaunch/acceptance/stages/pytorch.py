@@ -22,6 +22,7 @@ class Pytorch(ClusterStage):
     """One rank a node, where --python or the image gives every node an interpreter."""
 
     name = training.NAME
+    needs_host = True
     finding_ids = ("pytorch-failed", "pytorch-unproven", "pytorch-own-stack", "pytorch-stack")
 
     def applies(self, plan: Plan) -> bool:

@@ -25,6 +25,8 @@ class Stage(ABC):
 
     #: Whether a pass needs its evidence, whatever run.json says was planned.
     always = False
+    #: Whether it has to run on the node itself, and so is left out where the shell is in an image.
+    needs_host = False
 
     def applies(self, plan: Plan) -> bool:
         """Whether it is part of this run."""

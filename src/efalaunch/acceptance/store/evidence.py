@@ -77,6 +77,8 @@ class Evidence:
     waived: list[str] = field(default_factory=list)
     remedies: Remedies = field(default_factory=Remedies)
     container: ContainerRun | None = None
+    #: The nodes were seen from inside a container, and tested through PyTorch.
+    confined: bool = False
 
 
 def save_evidence(evidence: Evidence, folder: Path) -> None:

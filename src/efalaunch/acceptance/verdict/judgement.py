@@ -13,6 +13,7 @@ from efalaunch.acceptance.store.raw import RawFiles
 from efalaunch.acceptance.verdict import jobs, nodes
 from efalaunch.acceptance.verdict.remedies import fit_remedy
 from efalaunch.acceptance.verdict.waivers import unused_waivers, waive
+from efalaunch.checks.confined import NOT_MADE
 from efalaunch.model.findings import Finding, Verdict, verdict_of, worst_first
 from efalaunch.model.options import VerifyOptions
 from efalaunch.util.text import name_list
@@ -43,10 +44,7 @@ class Judgement:
         found = nodes.retire(run, self._found)
         found += _gaps(run, found)
         if evidence.strict:
-            found = [
-                replace(f, severity="error") if f.severity == "warning" and not f.waived else f
-                for f in found
-            ]
+            found = [replace(f, severity="error") if _fails_strict(f) else f for f in found]
         found += unused_waivers(self._found, evidence.waived)
         self.findings = worst_first(merge(fit_remedy(finding, evidence) for finding in found))
 
@@ -68,6 +66,11 @@ class Judgement:
         """Why a node is bad, or could not be tested."""
         own = [f for f in self._found if f.nodes == (node,) and not f.waived]
         return [f for f in own if f.blames] or [f for f in own if f.unproven][:1]
+
+
+def _fails_strict(finding: Finding) -> bool:
+    """The list of checks that could not be made holds nothing against the nodes."""
+    return finding.severity == "warning" and not finding.waived and finding.id != NOT_MADE
 
 
 def _required(evidence: Evidence) -> list[Stage]:

@@ -10,6 +10,7 @@ from efalaunch.model.findings import Finding
 FINDING_IDS = (
     *("unreachable", "node-died", "staging-failed", "garbled-output", "ranks-stuck", "disk-full"),
     *("duplicate-host", "nodes-missing", "slurm-unavailable", "evidence-misplaced"),
+    *("node-unavailable", "pod-not-started"),
 )
 
 #: With more reasons than this, unreachable nodes share a summary and differ in their evidence.
@@ -21,7 +22,7 @@ def roster_findings(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
     entries = run.evidence.nodes.values()
     told = {(f.id, name) for f in earlier if f.id == "no-nvidia-gpu" for name in f.nodes}
     excluded = (e.excluded for e in entries if e.excluded and (e.excluded.id, e.name) not in told)
-    yield from share_blame(excluded, run.facts)
+    yield from share_blame(excluded, run.facts or run.present)
 
     died = _died(run)
     reasons = {entry.name: entry.unreachable for entry in entries if entry.unreachable}

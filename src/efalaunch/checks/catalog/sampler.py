@@ -38,7 +38,7 @@ _SAMPLER = f"""trap : TERM
 
 # The sampler may have ended long ago and its id have gone to another process, so its command line
 # must name this folder. Process ids are the running kernel's, whatever the node's root.
-_STOP = """
+STOP = """
 ours() { grep -qsaF -e "$EFALAUNCH_WORKDIR/gpu-samples" "/proc/$pid/cmdline"; }
 if read -r pid 2>/dev/null <"$EFALAUNCH_WORKDIR/gpu-samples.pid" && ours; then
   kill "$pid" 2>/dev/null
@@ -71,7 +71,7 @@ def in_workdir(workdir: str) -> str:
 
 def start_command(seconds: int) -> str:
     """Start a sampler that ends by itself, in the place of any earlier one in the same folder."""
-    return f"""{_STOP}
+    return f"""{STOP}
 samples=$EFALAUNCH_WORKDIR/gpu-samples
 : >>"$samples.csv" || exit
 LC_ALL=C setsid timeout -k 2 {max(seconds, 1)} sh -c {shlex.quote(_SAMPLER)} "$samples" \\
@@ -117,7 +117,7 @@ def _parse(output: Output) -> smi.Rows[int, Load]:
     return loads
 
 
-SAMPLES = Reading("samples", "the GPU sampler", _STOP + _COLLECT, _parse)
+SAMPLES = Reading("samples", "the GPU sampler", STOP + _COLLECT, _parse)
 
 
 def loaded_gpus(node: Subject) -> dict[int, Load]:
