@@ -7,10 +7,10 @@ import pytest
 
 from efalaunch.aws.launched import Launched
 from efalaunch.cluster.connect.admitted import common_keys
-from efalaunch.cluster.lifecycle.deadline import deadline_boot_script
 from efalaunch.cluster.lifecycle.relaunch import Pattern, split_user_data
 from efalaunch.cluster.lifecycle.restart import Boot, has_rebooted
 from efalaunch.cluster.lifecycle.retired_hosts import Host, format_hosts, parse_hosts
+from efalaunch.cluster.plan.deadline_scripts import deadline_boot_script
 from efalaunch.cluster.plan.userdata import Part, assemble, text_part
 from efalaunch.model.cluster import Cluster
 

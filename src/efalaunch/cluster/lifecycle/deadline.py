@@ -16,7 +16,6 @@ from efalaunch.cluster.plan.deadline_scripts import (
     as_written,
     change_script,
 )
-from efalaunch.cluster.plan.deadline_scripts import deadline_boot_script as deadline_boot_script
 from efalaunch.errors import AwsError, EfalaunchError
 from efalaunch.model import tags
 from efalaunch.model.cluster import Cluster, Node

@@ -10,7 +10,7 @@ from efalaunch.aws.calls import tag_specifications
 from efalaunch.aws.launched import Launched
 from efalaunch.cluster.lifecycle.census import REPLACES, UNTESTED, format_lineage
 from efalaunch.cluster.lifecycle.changes import Seat
-from efalaunch.cluster.lifecycle.deadline import deadline_boot_script
+from efalaunch.cluster.plan.deadline_scripts import deadline_boot_script
 from efalaunch.cluster.plan.request import purchase_arguments
 from efalaunch.cluster.plan.userdata import Part, assemble, authorize_part, text_part
 from efalaunch.model import tags
