@@ -1,19 +1,25 @@
 """Times a simulated `accept --level standard` with five bad nodes, at 64 nodes and at 512.
 
-Usage: python -m benchmarks.accept [NODES...]    (default: 64 512)
+Usage: python -m benchmarks.accept [--beside COMMIT] [--faults KIND,...] [NODES...]
 
-The launcher has 256 open files at most. A two-node run with no fault comes first.
+The sizes default to 64 and 512. The launcher has 256 open files at most. A two-node run with no
+fault comes first. With --beside, that commit's launcher repeats the last run, in today's simulator.
 """
 
+import argparse
+import io
 import json
 import resource
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+
+from benchmarks.peers import ROOT
 
 BIN = Path(sys.executable).parent
 OPEN_FILES = 256
@@ -46,6 +52,20 @@ atexit.register(save)
 sys.exit(main())
 """
 
+# Another commit's command, which is first on the path. Only its CPU time is wanted.
+OTHER_LAUNCHER = f"""
+import atexit, json, resource, sys
+from pathlib import Path
+resource.setrlimit(resource.RLIMIT_NOFILE, ({OPEN_FILES}, {OPEN_FILES}))
+sys.path.insert(0, "src")
+from efalaunch.cli.main import main
+def save():
+    cpu = sum(resource.getrusage(resource.RUSAGE_SELF)[:2])
+    Path("launcher.json").write_text(json.dumps({{"cpu": cpu}}))
+atexit.register(save)
+sys.exit(main())
+"""
+
 
 @dataclass
 class Run:
@@ -74,7 +94,7 @@ class Run:
         return made - Counter(self.launcher["pages"])
 
 
-def accept(folder: Path, nodes: int, faults: tuple[str, ...] = FAULTS) -> Run:
+def accept(folder: Path, nodes: int, faults: tuple[str, ...], program: str = LAUNCHER) -> Run:
     """Run it in an empty folder, with the faults spread over the cluster."""
     simulator = [BIN / "efalaunch-sim", "--ledger", "ledger.json"]
     for number, fault in enumerate(faults):
@@ -82,7 +102,7 @@ def accept(folder: Path, nodes: int, faults: tuple[str, ...] = FAULTS) -> Run:
     command = f"accept --type p5.48xlarge --count {nodes} --level standard --out run --json --yes"
     before, started = _cpu(), time.monotonic()
     done = subprocess.run(
-        [*simulator, "--", sys.executable, "-c", LAUNCHER, *command.split()],
+        [*simulator, "--", sys.executable, "-c", program, *command.split()],
         cwd=folder,
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -140,10 +160,30 @@ def show(runs: list[Run]) -> None:
         print(f"{phase['seconds']:6.1f} s  {phase['name']}")
 
 
-def main(*sizes: int) -> None:
+def beside(commit: str, run: Run, faults: tuple[str, ...]) -> None:
+    """Repeat a run with another commit's launcher, and print how their CPU times compare."""
+    archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=ROOT)
+    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        tar.extractall(folder, filter="data")
+        subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
+        other = accept(Path(folder), run.nodes, faults, OTHER_LAUNCHER)
+    ours, theirs = run.launcher["cpu"], other.launcher["cpu"]
+    print(
+        f"\nAt {run.nodes} nodes the launcher of {commit} takes {theirs:.1f} s of CPU, and "
+        f"{'is' if other.exact else 'is NOT'} exact. Today's takes {ours:.1f} s, or "
+        f"{ours / theirs:.0%} of that."
+    )
+
+
+def main() -> None:
     """Print every figure. Fail if a run's answer was wrong, since its time then means nothing."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.accept")
+    parser.add_argument("sizes", nargs="*", type=int, default=[64, 512], metavar="NODES")
+    parser.add_argument("--beside", metavar="COMMIT")
+    parser.add_argument("--faults", type=lambda text: tuple(text.split(",")), default=FAULTS)
+    given = parser.parse_args()
     runs = []
-    for nodes, faults in [(2, ()), *((size, FAULTS) for size in sizes or (64, 512))]:
+    for nodes, faults in [(2, ()), *((size, given.faults) for size in given.sizes)]:
         with tempfile.TemporaryDirectory() as folder:
             runs.append(accept(Path(folder), nodes, faults))
     show(runs)
@@ -151,7 +191,9 @@ def main(*sizes: int) -> None:
         if not run.exact or run.ledger["alive"]:
             found = "\n".join(finding["summary"] for finding in run.report["findings"][:20])
             raise SystemExit(f"At {run.nodes} nodes the answer was wrong, or left things:\n{found}")
+    if given.beside:
+        beside(given.beside, runs[-1], given.faults)
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main()
