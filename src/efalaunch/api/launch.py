@@ -24,6 +24,7 @@ from efalaunch.cluster.lifecycle.launch import check_preflight
 from efalaunch.cluster.lifecycle.launch import launch as launch_plan
 from efalaunch.cluster.plan.planning import plan_launch
 from efalaunch.cluster.plan.request import LaunchPlan
+from efalaunch.containers.reference import parse_reference
 from efalaunch.model.cluster import Cluster
 from efalaunch.model.findings import Finding
 from efalaunch.model.options import (
@@ -184,7 +185,8 @@ def _order(
     if replacements is not None:
         ttl = longest_seconds(test_plan) + (ASK_SECONDS if keeping.keep else 0)
     aws = Aws(with_variables(aws_options or AwsOptions()))
-    plan = plan_launch(aws, launch, access, progress, default_ttl=ttl)
+    pulls = verify and tests.container is not None and not parse_reference(tests.container).is_file
+    plan = plan_launch(aws, launch, access, progress, default_ttl=ttl, pulls=pulls)
     keeping.check_count(plan.count)
     evidence.hardware, evidence.endpoint = plan.hardware, aws.endpoint
     runs.check_baseline(setup)
@@ -204,8 +206,9 @@ def _order(
         test_seconds=round(seconds) if verify else None,
     )
     warnings = [finding for finding in shown.preflight if finding.severity == "warning"]
-    # The verdict has its own look at the floors.
-    evidence.advisories += [finding for finding in warnings if finding.id != "floor-implausible"]
+    # The verdict has its own look at the floors, and the pull shows whether there is a route.
+    settled = ("floor-implausible", "no-registry-route")
+    evidence.advisories += [finding for finding in warnings if finding.id not in settled]
     return _Order(aws, plan, access, dataclasses.replace(setup, plan=test_plan), shown)
 
 
