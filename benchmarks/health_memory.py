@@ -1,13 +1,15 @@
-"""Shows that a watch's memory stays flat, on nodes in memory that fail, recover and are replaced.
+"""Shows that a watch's memory stays flat, on nodes that fail, recover and are replaced.
 
 Usage: python -m benchmarks.health_memory [SWEEPS [NODES]]    (default: 1000 8)
 
-Each sweep is parsed, judged, written as metrics and worded for a webhook. No SSH or AWS is used.
+Each node's answer is canned, and is printed by a command on one real OpenSSH server. Each sweep is
+parsed, judged, written as metrics and worded for a webhook. No AWS is used.
 """
 
 import gc
 import random
 import resource
+import shlex
 import sys
 import tempfile
 import threading
@@ -17,9 +19,27 @@ from pathlib import Path
 
 from efalaunch.model.health import HealthOptions
 from efalaunch.model.progress import Progress
+from efalaunch.model.remote import Outcome, Shell
 from efalaunch.monitor.outlets import open_outlets
 from efalaunch.monitor.webhook import message
+from efalaunch.ssh.hosts import open_hosts
 from tests.monitor.memory import XID, Nodes
+from tests.sshd import Sshds
+
+
+class NodesOverSsh(Nodes):
+    """Their answers cross one connection, which lasts as long as the watch."""
+
+    def __init__(self, size: int, shell: Shell, host: str) -> None:
+        super().__init__(size)
+        self._ssh, self._host = shell, host
+
+    def run(self, node: str, script: str, *, timeout: float) -> Outcome:
+        """Have the server print what the node would."""
+        canned: Outcome = super().run(node, script, timeout=timeout)
+        if not canned.ok:
+            return canned
+        return self._ssh.run(self._host, f"printf %s {shlex.quote(canned.stdout)}", timeout=timeout)
 
 
 def peak_mib() -> float:
@@ -30,13 +50,18 @@ def peak_mib() -> float:
 
 def main(sweeps: int = 1000, size: int = 8) -> None:
     """Print a Markdown table."""
-    nodes, dice, numbers, changes = Nodes(size), random.Random(0), count(size), 0
-    print("| Sweeps | Changes told | Peak MiB | Live objects | Threads | CPU s |")
+    with tempfile.TemporaryDirectory() as folder, Sshds(Path(folder) / "sshd") as sshds:
+        sshds.start()
+        with open_hosts(sshds.nodes, sshds.access()) as shell:
+            watch(NodesOverSsh(size, shell, sshds.nodes[0].name), sweeps, Path(folder) / "a.prom")
+
+
+def watch(nodes: Nodes, sweeps: int, metrics: Path) -> None:
+    """Python's allocated blocks show a leak long before the resident size does."""
+    dice, numbers, changes = random.Random(0), count(len(nodes.said)), 0
+    print("| Sweeps | Changes told | Peak MiB | Allocated blocks | Threads | CPU s |")
     print("|---|---|---|---|---|---|")
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        open_outlets(HealthOptions(metrics=Path(folder) / "a.prom"), None, Progress()) as publish,
-    ):
+    with open_outlets(HealthOptions(metrics=metrics), None, Progress()) as publish:
         for sweep in range(1, sweeps + 1):
             number = int(dice.choice(list(nodes.said)).removeprefix("node-"))
             nodes.heal(number)
@@ -55,7 +80,8 @@ def main(sweeps: int = 1000, size: int = 8) -> None:
             changes += len(health.changes)
             if sweep % max(sweeps // 5, 1) == 0:
                 gc.collect()
-                sizes = f"{peak_mib():.1f} | {len(gc.get_objects()):,} | {threading.active_count()}"
+                blocks = sys.getallocatedblocks()
+                sizes = f"{peak_mib():.1f} | {blocks:,} | {threading.active_count()}"
                 print(f"| {sweep} | {changes} | {sizes} | {time.process_time():.0f} |", flush=True)
 
 

@@ -14,8 +14,10 @@ from dataclasses import replace
 import pytest
 
 from efalaunch.model.cluster import Node
+from efalaunch.ssh import peer
 from efalaunch.ssh.addresses import Address
 from efalaunch.ssh.carriers import Tunnel
+from efalaunch.ssh.failure import ConnectError, Patience
 from efalaunch.ssh.fleet import Fleet
 from efalaunch.ssh.hosts import open_hosts
 from efalaunch.ssh.identity import Keyring
@@ -271,6 +273,31 @@ def test_new_work_leaves_an_old_tunnel_and_work_in_flight_stays(sshds):
         waiting = "echo; until [ -e ~/go ]; do sleep 0.1; done"
         assert shell.run("n", waiting, timeout=LONG, sink=grow_old).ok
     assert len(streams) == 2
+
+
+def test_a_tunnel_that_was_given_up_gets_the_time_to_start_again(sshds, monkeypatch):
+    monkeypatch.setattr(peer, "GIVEN_UP_FOR", 0)
+    server, scope, allowed = sshds.servers[0], Scope(), []
+
+    def tunnel(timeout):
+        allowed.append(timeout)
+        if len(allowed) == 1:
+            raise ConnectError("lost", "The service is down.")
+        return tcp_stream(server.address, sshds.port, timeout)
+
+    endpoint = Resolver(sshds.access(), scope, Keyring(), print).node(Address(server.address))
+    endpoint = replace(endpoint, carrier=Tunnel(tunnel), patience=Patience)
+    with Fleet({"n": endpoint}, scope) as shell:
+        assert [shell.run("n", ":", timeout=LONG).ok for _ in range(2)] == [False, True]
+    assert allowed[1] > peer.SECOND_LOOK.silent + 1
+
+
+def test_a_connection_keeps_no_note_of_its_finished_commands(sshds):
+    with open_hosts(sshds.nodes, sshds.access()) as shell:
+        name = sshds.nodes[0].name
+        assert shell.run(name, ":", timeout=LONG).ok
+        with shell.session(name, lambda channel: None) as channel:
+            assert len(channel.get_transport().channels_seen) == 0
 
 
 def test_keepalives_hold_a_quiet_connection_and_notice_a_dead_one(sshds):

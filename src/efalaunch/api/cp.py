@@ -85,6 +85,7 @@ def cp(
             keys = partial(host_key, cluster.id)
             send = Send(fleet, nodes, keys, request, parcel, progress, timeout)
             return Copied(cluster.name, request.direction, send.run(), send.transferred)
+        fleet.widen()
         fetch = Fetch(request, progress, timeout, apart=node is None or len(nodes) > 1)
         receipts = fetch.run(fleet, [each.name for each in nodes])
         return Copied(cluster.name, request.direction, receipts, fetch.transferred)

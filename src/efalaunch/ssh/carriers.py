@@ -22,6 +22,7 @@ class Direct:
     """TCP from this machine."""
 
     files = 1
+    start_up = 0.0
 
     def __init__(self) -> None:
         self.gate = Gate(_HANDSHAKES, hold=2)
@@ -38,6 +39,8 @@ class Tunnel:
     """A stream that something else sets up for each connection, such as a ProxyCommand."""
 
     files = 2
+    # A program has to start, and perhaps to sign in to a service.
+    start_up = 12.0
 
     def __init__(self, start: Callable[[float], Stream], gate: Gate | None = None) -> None:
         self._start = start
@@ -60,6 +63,7 @@ class Jump:
     """Channels of one connection to another SSH server."""
 
     files = 0
+    start_up = 0.0
 
     def __init__(self, name: str, connect: Callable[[Patience | None], Link]) -> None:
         self._name = name

@@ -24,6 +24,8 @@ log = logging.getLogger("efalaunch.ssh")
 _SESSIONS = 8
 # What a node may send ahead of a slow sink.
 _WINDOW = 1 << 19
+# OpenSSH's own. A stream moves at most one window in each round trip.
+_WIDE_WINDOW = 1 << 21
 _MOST_STALLS = 3
 _LONGEST_START = 30.0
 _LONGEST_ENDING = 5.0
@@ -50,6 +52,7 @@ class Fleet:
         """`absent` says, for nodes that have no endpoint, why not."""
         self._scope = scope
         self._absent = absent or {}
+        self._window = _WINDOW
         self._running: set[paramiko.Channel] = set()
         self._hosts = {name: _Host(endpoint, scope) for name, endpoint in endpoints.items()}
         costs = [endpoint.carrier.files for endpoint in endpoints.values()]
@@ -66,6 +69,10 @@ class Fleet:
     def close(self) -> None:
         """Drop every connection. Scripts in flight end with trouble."""
         self._scope.close()
+
+    def widen(self) -> None:
+        """Let later scripts send further ahead, for a few long streams from far away."""
+        self._window = _WIDE_WINDOW
 
     def end_scripts(self) -> None:
         """Send SIGTERM to the scripts in flight, which merely closing would leave running."""
@@ -152,7 +159,7 @@ class Fleet:
             wait = min(max(host.endpoint.patience().silent, 2), _LONGEST_START)
             end = time.monotonic() + wait
             with suppress(*BROKEN):
-                return _open_session(link, start, wait)
+                return _open_session(link, start, wait, self._window)
             stalled = time.monotonic() >= end - 0.1
             stalls, breaks = stalls + stalled, breaks + (not stalled)
             if host.users == 1:
@@ -168,9 +175,9 @@ class Fleet:
 
 
 def _open_session(
-    link: Link, start: Callable[[paramiko.Channel], object], wait: float
+    link: Link, start: Callable[[paramiko.Channel], object], wait: float, window: int
 ) -> paramiko.Channel:
-    channel = link.transport.open_session(window_size=_WINDOW, timeout=wait)
+    channel = link.transport.open_session(window_size=window, timeout=wait)
 
     def abandon() -> None:
         with suppress(*BROKEN):

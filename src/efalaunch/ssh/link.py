@@ -47,6 +47,8 @@ class Carrier(Protocol):
     gate: Gate
     #: How many of our open files a stream takes.
     files: int
+    #: Seconds that a stream may take to carry its first byte, even to a healthy host.
+    start_up: float
 
     def ready(self) -> object:
         """Get set, under a deadline of its own. The result changes when it had to start over."""
@@ -74,6 +76,19 @@ class _Packetizer(Packetizer):
         """Start no timer thread: `Link.log_in` sets an alarm for the whole exchange."""
 
 
+class _AnyChannel(dict[int, bool]):
+    """paramiko notes each channel for good, only to tell a late message from a stray one.
+
+    A watch opens one for every sweep, for weeks. Here it notes none, and ignores both kinds.
+    """
+
+    def __setitem__(self, number: int, seen: bool) -> None:
+        pass
+
+    def __contains__(self, number: object) -> bool:
+        return True
+
+
 class _Transport(paramiko.Transport):
     def _parse_debug(self, message: paramiko.Message) -> None:
         """sshd remarks on each login. paramiko would escape that byte by byte, for a muted log."""
@@ -87,6 +102,7 @@ class Link:
         self.scope = scope
         self.transport = _Transport(stream, packetizer_class=_Packetizer)  # type: ignore[arg-type]
         self.transport.banner_timeout = self.transport.auth_timeout = HANDSHAKE_LIMIT
+        self.transport.channels_seen = _AnyChannel()
         self._pinging = threading.Lock()
         stream.on_close.append(lambda: scope.discard(self.close))
         scope.add(self.close)

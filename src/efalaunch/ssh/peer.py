@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from efalaunch.ssh.failure import Cause, ConnectError, Patience
 from efalaunch.ssh.link import Endpoint, Link
@@ -26,6 +27,10 @@ def reach(endpoint: Endpoint, scope: Scope, patience: Patience | None = None) ->
 
     Time that the carrier or a missing host key takes is not held against the host.
     """
+    if patience is SECOND_LOOK and endpoint.carrier.start_up:
+        # Otherwise a watch would never get back in through a tunnel that is slow to start.
+        longest = min(patience.silent + endpoint.carrier.start_up, endpoint.patience().silent)
+        patience = replace(patience, silent=longest)
     since: dict[Cause, float] = {}
     ways: set[object] = set()
     pause = 0.1

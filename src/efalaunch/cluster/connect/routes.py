@@ -119,6 +119,7 @@ class SsmDoor(_TunnelDoor):
         def end() -> None:
             if once.acquire(blocking=False):
                 self._sessions.end(call.session_id)
+                self._scope.discard(end)
 
         self._scope.add(end)
         stream = program_stream(call.argv, call.environment)
