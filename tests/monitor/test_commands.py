@@ -143,3 +143,11 @@ def test_the_command_prints_a_line_for_each_change_until_it_is_interrupted(clust
         finally:
             watch.send_signal(signal.SIGINT)
     assert (watch.returncode, list(cluster.sim.folder.iterdir())) == (130, [])
+
+
+def test_a_watch_says_that_a_cluster_is_gone_once_down_has_removed_its_key(cluster):
+    with closing(efalaunch.watch_health("train", watch=0.01)) as sweeps:
+        next(sweeps)
+        efalaunch.down("train")
+        health = next(sweeps)
+    assert (health.nodes, brief(health)) == ((), [("nodes-missing", "error")])

@@ -87,7 +87,8 @@ class ClusterSource(Source):
         aws, before = Aws(self._options) if self._renew else self._aws, self._cluster
         instances = list(find_instances(aws, {tags.CLUSTER_ID: before.id}))
         cluster = cluster_from(aws.region, instances) if instances else replace(before, nodes=())
-        if aws is not self._aws or _layout(cluster) != _layout(before):
+        # With no nodes there is nothing to open, and `down` has removed the key.
+        if instances and (aws is not self._aws or _layout(cluster) != _layout(before)):
             old, self.shell = self.shell, self._open(aws, cluster)
             old.close()
         self._aws, self._renew = aws, False
