@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from efalaunch import UsageError
 from efalaunch.cluster.transfer.packing import pack
 from efalaunch.cluster.transfer.paths import read_request
-from efalaunch.cluster.transfer.sending import FAN_OUT, pair_up
+from efalaunch.cluster.transfer.sending import FAN_OUT, lack_of_room, pair_up
 from efalaunch.cluster.transfer.unpacking import RefusedError, move_into_place, unpack
 
 
@@ -52,6 +52,19 @@ def test_512_nodes_are_served_in_three_rounds():
 
 def test_a_node_is_not_sent_to_a_holder_that_failed_it():
     assert pair_up(["x", "y"], ["a", "b"], {"x": ["a"], "y": ["a", "b"]}) == {"x": "b"}
+
+
+@pytest.mark.parametrize(
+    ("df", "fits"),
+    [
+        ("/dev/root 9000 6952 2048 78% /", True),
+        ("my disk 1 9000 6953 2047 78% /", False),
+        ("mountpoint-s3 0 0 0 0% /s3", True),
+        ("", True),
+    ],
+)
+def test_a_copy_needs_twice_its_size_where_df_knows(df, fits):
+    assert (lack_of_room(df, 1 << 20) is None) == fits
 
 
 def test_sources_that_cannot_be_sent(tmp_path):

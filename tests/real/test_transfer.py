@@ -1,6 +1,7 @@
 """Copies and input over real OpenSSH, between real tars, from node to node."""
 
 import os
+import shutil
 import signal
 import stat
 from contextlib import closing
@@ -106,6 +107,21 @@ def test_nodes_that_share_a_file_system_get_one_copy(nodes, tmp_path, big):
     assert nodes.send(big, ":shared")[0] == [None] * 3
     assert [path.name for path in (tmp_path / "fsx").iterdir()] == ["big"]
     assert [server.logins() for server in nodes.sshds.servers] == [1, 1, 1]
+
+
+def test_nothing_is_sent_to_nodes_that_lack_the_room(nodes, big):
+    os.truncate(big, shutil.disk_usage(big).free)
+    nodes.on_phase["Connecting"] = big.unlink  # Whatever goes wrong, this fills no disk.
+    errors, sent = nodes.send(big, ":")
+    assert (["twice its size" in error for error in errors], sent) == ([True] * 3, 0)
+    assert [path.name for path in nodes.homes[0].iterdir()] == ["tmp"]
+
+
+def test_a_file_that_tar_had_to_fill_up_is_not_kept(nodes, tmp_path):
+    # A file in sysfs holds less than its size says, as one does that is being written anew.
+    (nodes.homes[0] / "model").symlink_to("/sys/class/net/lo/mtu")
+    assert "shrank" in nodes.fetch(":model", tmp_path / "model")
+    assert not (tmp_path / "model").exists()
 
 
 def test_the_first_node_dies_with_the_only_copy(nodes, big):

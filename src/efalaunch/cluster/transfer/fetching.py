@@ -23,6 +23,8 @@ from efalaunch.util.text import name_list
 _AT_ONCE = 16
 _UNLIMITED = 1 << 62
 _MEASURE_TIMEOUT = 120
+#: GNU tar fills up a file that shrinks, and exits as it does for a log that grew.
+_PADDED = "padding with zeros"
 #: What a hostile or broken archive can make tarfile and the file system raise.
 _UNREADABLE = (tarfile.TarError, OSError, ValueError, OverflowError, RecursionError)
 
@@ -44,7 +46,7 @@ send() {
   folder=${path%/*}/ name=${path##*/}
   case $name in '' | ..) folder=$1 name=.;; esac
   [ ! -d "$1" ] || name=$name/. follow=
-  (cd "$folder" || exit 2; printf './%s\\0' "$name" | tar $follow -cf - --null -T -)
+  (cd "$folder" || exit 2; printf './%s\\0' "$name" | LC_ALL=C tar $follow -cf - --null -T -)
   [ $? -le 1 ] || status=2
 }
 """
@@ -113,7 +115,12 @@ class Fetch:
         if isinstance(got, str):
             return Receipt(got)
         # tar's last line only says that there were errors.
-        error = None if outcome.ok else " ".join(outcome.stderr.split())[:300] or outcome.reason
+        said = " ".join(outcome.stderr.split())[:300]
+        if outcome.ok and _PADDED in outcome.stderr:
+            return Receipt(f"A file shrank as it was read, so nothing was kept. {said}")
+        if outcome.ok and said:
+            self._progress.warn(f"{name}: {said}")
+        error = None if outcome.ok else said or outcome.reason
         items = list(staging.iterdir())
         if not (items or outcome.ok):
             return Receipt(error)

@@ -83,7 +83,8 @@ def _add_tree(parcel: Parcel, top: Path, *, follow: bool) -> None:
         info = tarfile.TarInfo(name)
         info.mode, info.mtime = status.st_mode & 0o777, int(status.st_mtime)
         if stat.S_ISDIR(status.st_mode):
-            info.type = tarfile.DIRTYPE
+            # A read-only folder could be neither moved into place nor copied into again.
+            info.type, info.mode = tarfile.DIRTYPE, info.mode | 0o700
             children = sorted(path.iterdir(), reverse=True)
             waiting += [(child, f"{name}/{child.name}") for child in children]
         elif stat.S_ISLNK(status.st_mode):

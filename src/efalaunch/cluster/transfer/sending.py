@@ -1,5 +1,6 @@
 """Copying from this machine to nodes: once to one node, and from there between the nodes."""
 
+import re
 import secrets
 import shlex
 from collections import Counter
@@ -29,6 +30,18 @@ _PEER_FAILED = 75
 #: Any more and the fault is in the user's own link.
 _MOST_DROPPED_UPLOADS = 3
 _ARCHIVE = '"$stage/archive"'
+_DF_ROW = re.compile(r" ([0-9]{1,18}) +[0-9]+ +([0-9]{1,18}) +[0-9]+% ")
+
+
+def lack_of_room(df: str, size: int) -> str | None:
+    """Why an archive and its files do not fit, by `df -Pk`. Some file systems give no size."""
+    row = _DF_ROW.search(df)
+    if not row or not int(row[1]) or int(row[2]) << 10 >= 2 * size:
+        return None
+    return (
+        f"The destination has {int(row[2]) >> 10:,} MiB free, and the copy needs "
+        f"{-(-2 * size >> 20):,} MiB, twice its size. Free some space, or copy to another disk."
+    )
 
 
 def pair_up(
@@ -71,6 +84,7 @@ class Send:
         #: The folder that gets the copy on each node, and the node that first claimed that folder.
         self._folders: dict[str, str] = {}
         self._owners: dict[str, str] = {}
+        self._size_of_files = parcel.size
         self._size = self._dropped = 0
         #: The bytes that have crossed the user's link.
         self.transferred = 0
@@ -104,12 +118,16 @@ class Send:
 mkdir -p "$folder" && (umask 077; mkdir -p "$stage") || exit 1
 ln -s {shlex.quote(name)} "$stage/owner" 2>/dev/null
 printf '%s\\0' "$(readlink "$stage/owner")"
-cd "$stage" && printf '%s\\0' "$PWD"
+cd "$stage" && printf '%s\\0' "$PWD" || exit 1
+LC_ALL=C df -Pk . 2>/dev/null || :
 """
         self._touched.add(name)
         outcome = run_repeatable(self._fleet, name, self._script("prepare", body), SCRIPT_TIMEOUT)
         if outcome.ok and len(words := outcome.stdout.split("\0")) == 3:
             self._owners[name], self._folders[name] = words[0] or name, words[1]
+            # Otherwise each node in turn would be sent as much as fills its disk.
+            if reason := lack_of_room(words[2], self._size_of_files):
+                self._receipts[name] = Receipt(reason)
         else:
             self._fail(name, outcome)
         self._progress.advance()
@@ -164,11 +182,11 @@ cd "$stage" && printf '%s\\0' "$PWD"
 
     def _upload(self, name: str, why_directly: str | None) -> bool:
         if self._dropped >= _MOST_DROPPED_UPLOADS:
-            self._receipts[name] = Receipt("The connection from this machine keeps dropping.")
+            self._receipts[name] = Receipt("Uploads from this machine keep dropping or timing out.")
             return False
         if why_directly and self.transferred:
             self._progress.warn(f"No other node could serve {name}: {why_directly}")
-        meter = Meter(self._progress, f"Sending to {name}", self._parcel.size)
+        meter = Meter(self._progress, f"Sending to {name}", self._size_of_files)
 
         def counted() -> Iterator[bytes]:
             for piece in self._parcel.stream():
@@ -183,7 +201,7 @@ cd "$stage" && printf '%s\\0' "$PWD"
         if outcome.ok:
             meter.complete()
             self._size = meter.bytes
-        elif outcome.trouble == "dropped":
+        elif outcome.trouble in ("dropped", "timeout"):
             self._dropped += 1
         if not outcome.ok:
             self._fail(name, outcome)
@@ -228,7 +246,7 @@ fi
 """
         outcome = self._fleet.run(name, self._script("unpack", body), timeout=self._timeout)
         if outcome.ok:
-            done = Receipt(None, self._parcel.files, self._parcel.size, self._request.destination)
+            done = Receipt(None, self._parcel.files, self._size_of_files, self._request.destination)
             for other, owner in self._owners.items():
                 if owner == self._owners[name]:
                     self._receipts[other] = done
