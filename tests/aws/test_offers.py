@@ -10,6 +10,7 @@ from botocore.validate import validate_parameters
 
 from efalaunch.api.capacity import Capacity
 from efalaunch.aws.offers import offer_request, parse_offer
+from efalaunch.aws.reservations import Reservation
 from efalaunch.cli.commands.capacity import capacity_text
 from efalaunch.errors import UsageError
 from efalaunch.model.capacity import DAY, CapacityOptions, parse_moment
@@ -109,3 +110,12 @@ def test_offers_are_priced_by_their_real_length_and_one_command_is_shown():
 
     nothing = capacity_text(Capacity("us-east-1", None, (), ()), CapacityOptions(**P5))
     assert "No block of 2 x p5.48xlarge for 1d is on offer" in nothing
+
+
+def test_a_launch_is_suggested_only_into_a_reservation_of_gpus():
+    held = tuple(
+        Reservation(f"cr-{number}", "active", type_name, "us-east-1a", "use1-az1", 2, 2)
+        for number, type_name in enumerate(("m5.large", "p5.48xlarge"))
+    )
+    text = capacity_text(Capacity("us-east-1", None, held, None), CapacityOptions())
+    assert "--capacity-reservation cr-1" in text

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from efalaunch.aws.offers import Offer
 
 _KINDS = {"capacity-block": "block", "on-demand": "reservation"}
+_GPU_FAMILIES = ("p", "g")
 
 
 def capacity(aws_options: AwsOptions, search: CapacityOptions, output: Output) -> None:
@@ -60,7 +61,11 @@ def _held(found: "Capacity", search: CapacityOptions) -> list[str]:
             for held in found.reservations
         ),
     )
-    ready = [held.id for held in found.reservations if held.state == "active" and held.free]
+    ready = [
+        held.id
+        for held in found.reservations
+        if held.state == "active" and held.free and held.instance_type.startswith(_GPU_FAMILIES)
+    ]
     launch = "Launch into what is free:\n  efalaunch accept --keep --hold 2h"
     flags = f"--region {found.region}" + (
         f" --profile {quote(found.profile)}" if found.profile else ""
