@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from efalaunch.model.options import AccessOptions, AwsOptions
 from efalaunch.model.progress import Progress
 from efalaunch.model.remote import run_repeatable
 from efalaunch.util.parallel import fan_out
+from efalaunch.util.paths import expand_path
 from efalaunch.util.text import name_list
 
 
@@ -97,7 +99,7 @@ def ssh_config(
 
     # Editors run ssh in another folder, and without the variables of this shell.
     folder, own = cluster_dir(cluster.id).absolute(), private_key_path(cluster.id).absolute()
-    files = {key: path.absolute() for key, path in vars(access).items() if isinstance(path, Path)}
+    files = {k: expand_path(v).absolute() for k, v in vars(access).items() if isinstance(v, Path)}
     profile = account.options.profile or os.environ.get("AWS_PROFILE")
     plan = ConfigPlan(
         cluster,
@@ -110,6 +112,8 @@ def ssh_config(
     text, path = plan.config_text(), folder / "ssh_config"
     _save(plan.known_hosts, plan.known_hosts_text())
     _save(path, text)
+    if _remove_namesakes(path, text):
+        progress.note(f"This replaces the saved config of another cluster named {cluster.name}.")
     hosts = {plan.alias(node): node for node in keys}
     return SshConfig(cluster.name, route, hosts, left_out, text, path, plan.known_hosts)
 
@@ -142,6 +146,17 @@ def _save(path: Path, text: str) -> None:
             f"Cannot write {path}: {error.strerror}.",
             "Set EFALAUNCH_STATE_DIR to a folder that you can write.",
         ) from None
+
+
+def _remove_namesakes(path: Path, text: str) -> bool:
+    """ssh takes the first host that matches, which may be of a cluster that was ended elsewhere."""
+    title, removed = text.partition("\n")[0].encode(), False
+    for other in path.parents[1].glob(f"*/{path.name}"):
+        with suppress(OSError):
+            if other != path and other.read_bytes().partition(b"\n")[0] == title:
+                other.unlink()
+                removed = True
+    return removed
 
 
 def tunnel(name: str, instance_id: str, route: str, port: int, aws: AwsOptions) -> None:

@@ -15,9 +15,13 @@ from efalaunch.util.text import name_list, printable
 _SPAN = re.compile(r"(?:node-)?([0-9]{1,6})(?:-(?:node-)?([0-9]{1,6}))?")
 _LONGEST_LINE = 1 << 16
 _TORCH_PORT = 29500
+#: Where a progress bar goes back to draw its line again.
+_REDRAW = re.compile(rb"(?<=[^\r\n])\r+(?=[^\r\n])")
 # A DLAMI sets a login's PATH in /etc/profile.d. Its PyTorch comes last, so that it hides nothing.
+# Ubuntu adds pip's ~/.local/bin in ~/.profile, which is not read since it may start another shell.
 _LOGIN = (
     f". {NODE_ROOT}/etc/profile </dev/null &>/dev/null; "
+    "[[ ! -d ~/.local/bin || :$PATH: = *:$HOME/.local/bin:* ]] || PATH=~/.local/bin:$PATH; "
     f"[ ! -d {NODE_ROOT}/opt/pytorch/bin ] || PATH=$PATH:{NODE_ROOT}/opt/pytorch/bin; "
 )
 
@@ -159,8 +163,11 @@ class Lines:
         self._rest = b""
 
     def feed(self, data: bytes) -> None:
-        """Pass on each line that is now whole."""
-        whole, found, self._rest = (self._rest + data).rpartition(b"\n")
+        """Pass on each line that is now whole, or that a progress bar has drawn over."""
+        data = self._rest + data
+        if b"\r" in data:
+            data = _REDRAW.sub(b"\n", data)
+        whole, found, self._rest = data.rpartition(b"\n")
         if found:
             self._pass_on(whole)
         if len(self._rest) > _LONGEST_LINE:
