@@ -46,7 +46,8 @@ take() {
   rank=$1 age=$2 pipe=$3
   shift 3
   before=$(state "$@")
-  if [ -p "$pipe" ] && timeout 3 sh -c 'echo 1 >"$1"' sh "$pipe"; then
+  # The shell's > asks to create the file, which fs.protected_fifos refuses even to root in /tmp.
+  if [ -p "$pipe" ] && echo 1 | timeout 3 dd of="$pipe" conv=nocreat,notrunc 2>/dev/null; then
     last=$before
     for _ in $(seq 40); do
       sleep 0.5
