@@ -210,6 +210,10 @@ REFUSED = {
     "deep JSON": (b'{"pg_config":' + b"[" * 50_000, "nested"),
     "another layout": (b'{"pg_config": {"0": 1}}', "not laid out"),
     "another pickle": (pickle.dumps([1]), "not a flight-recorder dump"),
+    "one list of ranks for every group": (
+        pickle.dumps({"pg_config": dict(enumerate([{"ranks": "7 " * 5000}] * 999))}),
+        "MiB of ranks",
+    ),
     "too large": (START + bytes(1 << 20), "over the limit"),
 }
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from efalaunch.diagnosis.source import codec_of
 
-MAX_BYTES = 128 << 20
+MAX_BYTES = 64 << 20
 MAX_CONTAINERS = 10_000_000
 #: PyTorch writes five levels.
 MAX_DEPTH = 16
@@ -54,8 +54,10 @@ def whole(blocks: Iterable[bytes]) -> bytes:
 
 def decode(data: bytes) -> Any:
     """The value in a dump. It holds no tuple or object, and nothing was imported or called."""
-    if data.count(b"]") + data.count(b"}") > MAX_CONTAINERS:
-        raise DumpError(f"holds over {MAX_CONTAINERS:,} lists and dictionaries")
+    # In a pickle each of these bytes makes a value, which takes 8 to 64 bytes of memory.
+    cheap = b"]}(N\x88\x89" if is_pickle(data) else b"]}"
+    if len(data) > MAX_CONTAINERS and sum(map(data.count, cheap)) > MAX_CONTAINERS:
+        raise DumpError(f"holds over {MAX_CONTAINERS:,} lists, dictionaries and constants")
     try:
         if is_pickle(data):
             # Without a buffer to peek into, the unpickler reads one opcode at a time.

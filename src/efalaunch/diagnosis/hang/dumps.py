@@ -12,7 +12,9 @@ from efalaunch.diagnosis.hang.dump_file import DumpError, check_depth
 from efalaunch.diagnosis.hang.stall import SAME_SIZE, operation_name
 
 MAX_ENTRIES = 1_000_000
-MAX_GROUPS = 4096
+MAX_GROUPS = 1024
+#: Of all its groups' lists of ranks together. A pickle can refer to one list many times over.
+MAX_LISTED = 8 << 20
 MAX_RANK = 1 << 20
 #: The calls of a group that are compared between ranks, before and from its first unfinished one.
 _BEFORE, _AFTER = 16, 16
@@ -119,6 +121,8 @@ def _summarise(document: dict[str, Any], file: str) -> Dump:
     entries, config = document.get("entries") or [], document.get("pg_config") or {}
     if len(entries) > MAX_ENTRIES or len(config) > MAX_GROUPS:
         raise DumpError(f"has over {MAX_ENTRIES:,} entries or {MAX_GROUPS:,} groups")
+    if sum(len(group["ranks"]) for group in config.values()) > MAX_LISTED:
+        raise DumpError(f"lists over {MAX_LISTED >> 20} MiB of ranks")
     by_group: dict[tuple[Any, bool], list[int]] = {}
     for position, entry in enumerate(entries):
         # Up to version 1.4 a group has only its local id, and nothing marks a transfer.
@@ -166,7 +170,7 @@ def _ranks(listed: Any) -> frozenset[int]:
 @lru_cache(maxsize=16384)
 def _parsed_ranks(text: str) -> frozenset[int]:
     """Remembered, since every dump lists the ranks of the whole job."""
-    ranks = frozenset(map(int, re.findall(r"\d+", text[: 9 * MAX_RANK])))
+    ranks = frozenset(map(int, re.findall(r"\d+", text)))
     if max(ranks, default=0) >= MAX_RANK:
         raise DumpError(f"names a rank over {MAX_RANK:,}")
     return ranks
@@ -207,25 +211,27 @@ def _progress(entries: list[Any], positions: list[int]) -> Progress:
 
 
 def _transfers(group: GroupKey, entries: list[Any], positions: list[int]) -> list[Transfer]:
-    found = []
+    found: list[Transfer] = []
     for position in positions[_first_unfinished(entries, positions) :][:_AFTER]:
         entry = entries[position]
         peer = _PEER.search(entry["profiling_name"][:100])
-        call = _call(entries, position)._replace(seq=_number(entry.get("p2p_seq_id", 0)))
+        call = _call(entries, position, framed=not found)
+        call = call._replace(seq=_number(entry.get("p2p_seq_id", 0)))
         found.append(Transfer(group, call, int(peer[2]) if peer else None))
     return found
 
 
-def _call(entries: list[Any], position: int) -> Call:
+def _call(entries: list[Any], position: int, framed: bool = True) -> Call:
     entry = entries[position]
     state = "completed" if _finished(entry) else _word(entry.get("state", "scheduled"))
     operation = operation_name(_word(entry["profiling_name"]))
-    return Call(_seq(entry), operation, state, _own_frame(entry.get("frames") or []), position)
+    frame = _own_frame(entry.get("frames") or []) if framed else ""
+    return Call(_seq(entry), operation, state, frame, position)
 
 
 def _signature(entry: dict[str, Any]) -> str:
     sizes, types = entry.get("input_sizes") or [], entry.get("input_dtypes") or [""]
-    elements = sum(prod(map(_number, shape[:16])) for shape in sizes[:64])
+    elements = sum(prod(map(_number, shape[:16])) for shape in sizes[:8])
     return _described(_word(entry["profiling_name"]), elements, _word(types[0]))
 
 

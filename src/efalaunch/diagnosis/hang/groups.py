@@ -7,6 +7,7 @@ from efalaunch.diagnosis.hang.dumps import Call, Dump, GroupKey, Progress
 
 #: No rank finishes one of these before all have entered it.
 _SYNCHRONISING = ("all_", "reduce_scatter", "barrier")
+_MOST_UNLISTED = 1024
 
 
 class Group:
@@ -85,7 +86,7 @@ def groups_of(dumps: Mapping[int, Dump]) -> list[Group]:
             progress.setdefault(key, {})[rank] = one
     world = world_of(dumps)
     # Gloo lists no group under its name. Any rank without a dump may then belong to it.
-    unheard = world - dumps.keys()
+    unheard = frozenset(sorted(world - dumps.keys())[:_MOST_UNLISTED])
     return [
         Group(key, key[1] or (world if key[0] == "0" else unheard), ranks, dumps)
         for key, ranks in progress.items()
