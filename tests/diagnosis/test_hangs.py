@@ -112,6 +112,23 @@ def test_nobody_is_named_without_grounds(diagnose, log):
     assert "To settle it" in result.findings[0].remedy
 
 
+@pytest.mark.parametrize(
+    ("line", "host"),
+    [
+        ("All distributed processes registered. Starting with 8 processes", None),
+        ("srun: error: gpu-1: tasks 4-7: Terminated", "gpu-1"),
+        ("  host      : gpu-1\n  rank      : 7 (local_rank: 3)", "gpu-1"),
+    ],
+)
+def test_a_silent_last_rank_is_known_from_other_lines(diagnose, line, host):
+    assert named(diagnose(all_but([7]))) == []
+    assert named(diagnose(f"{all_but([7])}{line}\n")) == [(7, host)]
+
+
+def test_a_task_that_is_alone_on_its_host_is_not_taken_for_a_rank(diagnose):
+    assert named(diagnose(all_but([1]) + "srun: error: b: task 1: Terminated\n")) == [(1, None)]
+
+
 def test_pytorchs_own_reports_name_ranks(diagnose):
     assert named(
         diagnose("RuntimeError: Ranks 3, 4 failed to pass monitoredBarrier in 9 ms\n")

@@ -86,7 +86,7 @@ def test_the_closing_line_settles_the_old_error_column(diagnose):
 def test_the_average_is_never_judged(diagnose):
     log = row(GIB, 400) + "# Out of bounds values : 0 OK\n# Avg bus bandwidth : 900 FAILED\n"
     result = diagnose(log, type="p5.48xlarge")
-    assert (result.peak_busbw, result.findings) == (400, [])
+    assert (result.peak_busbw, result.exit_code, ids(result)) == (400, 0, ["below-minimum"])
 
 
 @pytest.mark.parametrize(

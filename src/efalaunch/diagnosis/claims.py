@@ -90,7 +90,7 @@ def _why_no_efa(signature: Signature, host: str, job: Job) -> Severity | None:
         return None if id == "plugin-missing" else "info"
     if id == "plugin-missing" and evidence.plugin_version and transport != "mixed":
         return None
-    if signature.severity != "error" and not failed:
+    if (signature.severity != "error" or id == "plugin-missing") and not failed:
         # NCCL tries several library names and the plugin several protocols before one works.
         if transport == "efa" or uses_another_fabric(evidence):
             return None

@@ -43,6 +43,7 @@ _VAGUE = ("unexplained", "ending")
 _WRAPPED_TAIL, _WRAPPED_BYTES = 256 << 10, 4 << 20
 _JUST_STARTED = re.compile("Init COMPLETE|Launch mode|Init timings|Connected all (rings|trees)")
 _LAST_LINES = 200
+_MANY_STEPS = 10
 _PROGRESS = re.compile(
     rb"(?i)\b(?:loss|step|iter(?:ation)?|epoch)\b['\":= \[]{1,6}\d|it/s|s/it|MLLOG|HTTP/1.1. 200"
     rb"|busbw|throughput|Out of bounds values|Avg bus bandwidth"
@@ -194,12 +195,13 @@ class Collector:
             return
         who = seen.author(heading)
         key = (who if raised.rank is None else raised.rank, raised.name)
-        if key not in seen.deaths:
-            if len(seen.deaths) >= MAX_VALUES:
-                return
+        if key not in seen.deaths and len(seen.deaths) >= MAX_VALUES:
+            return
+        if key not in seen.deaths or seen.deaths[key].outrun:
             order, line = seen.order_of(message), message.cite(raised.name)
+            outrun = not raised.uncaught and _progress_in(heading.bytes_after(16384)) >= _MANY_STEPS
             seen.deaths[key] = Death(
-                who, raised.rank, raised.name, raised.text, raised.frame, order, line, False
+                who, raised.rank, raised.name, raised.text, raised.frame, order, line, False, outrun
             )
         seen.deaths[key].count += 1
         seen.deaths[key].uncaught |= raised.uncaught
@@ -229,8 +231,13 @@ class Collector:
         if self._last_trouble:
             calm = min(piece.line_at(start) - self._last_trouble, _LAST_LINES)
             tail = data[-65536:].split(b"\n")[-calm:] if calm > 0 else []
-            if sum(len(_PROGRESS.findall(line[-2000:])[:1]) for line in tail) >= 2:
+            if _progress_in(b"\n".join(tail)) >= 2:
                 seen.went_on.add(seen.file_number)
+
+
+def _progress_in(data: bytes) -> int:
+    """How many lines show a job at work."""
+    return sum(_PROGRESS.search(line[-2000:]) is not None for line in data.split(b"\n"))
 
 
 def _matching(text: str) -> list[int]:

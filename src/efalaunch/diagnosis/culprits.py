@@ -110,9 +110,11 @@ def hang_of(job: Job, claims: list[Claim]) -> Hang:
         ras := ras_stalls.stall_in(seen.ras.readings, places.rank_of, timed_out or bool(found))
     ):
         found.append(ras)
-    world = max([seen.world_size, *(reading.gpus for reading in seen.ras.readings)])
+    world = max(
+        [seen.world_size, seen.stated_size, *(reading.gpus for reading in seen.ras.readings)]
+    )
     world = len(world_of(seen.dumps)) if seen.dumps else world
-    if stall := timeouts.stall_in(seen.watchdog, world, seen.rank_hosts):
+    if stall := timeouts.stall_in(seen.watchdog, world, places.hosts):
         found.append(ras_stalls.RasStall("collective-timeout", stall, lasting=True))
     if not found:
         return Hang(extra, [])

@@ -1,6 +1,7 @@
 """Works out how a job ended: whose exception it was, and whether the job outlived it."""
 
 import re
+from bisect import bisect
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -36,11 +37,11 @@ def _claim(death: Death, job: Job) -> Claim:
     id = "program-exception"
     if death.name.endswith("KeyboardInterrupt"):
         id = "job-cancelled"
-    elif _SECOND_HAND.search(death.name) or _SECOND_HAND_TEXT.search(death.text):
+    elif not death.name or _SECOND_HAND.search(death.name) or _SECOND_HAND_TEXT.search(death.text):
         id = "job-died"
     who = "It" if death.rank is None else f"Rank {death.rank}" + f" on {host}" * bool(host)
     what = safe(f"{death.name}: {death.text}" if death.text else death.name)
-    what = what[:_MAX_TEXT] + "..." * (len(what) > _MAX_TEXT)
+    what = what[:_MAX_TEXT] + "..." * (len(what) > _MAX_TEXT) or "an exception that is cut off"
     where = f" ({death.frame})" * bool(death.frame)
     detail = "" if "ChildFailed" in death.name else f"{who} raised {what.rstrip('.')}{where}."
     survived = not death.uncaught and _went_on(death.order, job)
@@ -56,9 +57,14 @@ def outlived(claims: list[Claim], job: Job) -> list[Claim]:
         one.signature: one.last for one in seen.sightings.values()
     }
 
+    tables = seen.tables.tables
+    finished = seen.finished_at or seen.run_closed or (tables and tables[-1].complete)
+
     def harmless(one: Claim) -> bool:
         first = one.lines[0][0] if one.lines else 0
         last = latest.get(one.signature, first)
+        if one.signature and one.signature.survivable and (finished or _went_on(last, job)):
+            return True
         if not causes()[one.id].about_job or one.id == "separate-runs":
             return False
         # A launcher may try ssh again, and a script may run a tool that fails.
@@ -66,10 +72,36 @@ def outlived(claims: list[Claim], job: Job) -> list[Claim]:
         return started or seen.run_closed or last < seen.finished_at
 
     claims = [replace(one, severity="warning") if harmless(one) else one for one in claims]
+    claims = _left_behind(claims, job)
     if any(one.id == "launch-failed" and one.severity == "error" for one in claims):
         # mpirun says that it lost a daemon even of one that it never started.
         claims = [one for one in claims if not _lost_daemon(one)]
     return claims
+
+
+def _left_behind(claims: list[Claim], job: Job) -> list[Claim]:
+    """An exception that progress follows is a warning, if the next error is a cause of its own.
+
+    Progress alone proves little, since a dying process flushes what it had printed before.
+    """
+    outrun = {death.order for death in job.seen.deaths.values() if death.outrun}
+    errors = sorted(
+        (one.lines[0][0], one.id)
+        for one in claims
+        if one.severity == "error" and one.lines and one.lines[0][0] not in outrun
+    )
+
+    def left(order: int) -> bool:
+        at = bisect(errors, (order, ""))
+        following = errors[at : at + 1]
+        return any(id == "time-limit" or causes()[id].stage == "fault" for _, id in following)
+
+    return [
+        replace(one, severity="warning")
+        if one.lines and one.lines[0][0] in outrun and left(one.lines[0][0])
+        else one
+        for one in claims
+    ]
 
 
 def _lost_daemon(one: Claim) -> bool:

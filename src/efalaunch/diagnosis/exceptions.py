@@ -17,7 +17,11 @@ _NAMED = re.compile(
     rf"(?:^|[:\]|>)] ?|\d )((?:[A-Za-z_]\w{{0,60}}\.){{0,12}}\w{{0,60}}(?:{_ENDINGS}))"
     rf"(?:(?:\(\w{{1,60}}\))?: ?(.*)| *$)"
 )
-_ANY = re.compile(r"((?:[A-Za-z_]\w{0,60}\.){0,12}[A-Z][a-z]\w{0,60})(?:: (.*)|$)")
+_ANY = re.compile(
+    r"((?:[A-Za-z_]\w{0,60}\.){0,12}(?:[A-Z][a-z]\w{0,60}|(?<=\.)\w{0,20}(?:error|timeout)))"
+    r"(?:: (.*)|$)"
+)
+_ZEROES = str.maketrans("123456789", "0" * 9)
 _FRAME = re.compile(r'File "([^"]{1,300})", line (\d{1,7})(?:, in (\S{1,80}))?')
 _LIBRARY = re.compile(r"(?:site|dist)-packages/|lib/python[\d.]+/|^<")
 #: What Python and libraries print before a traceback that does not end the process.
@@ -34,6 +38,7 @@ _WARNING = re.compile(r"\bWARN(?:ING)?\b|\bDEBUG\b|(?:^|[\[\]: ])W\d{4} ")
 class Raised:
     """The last line of a traceback."""
 
+    #: Empty if the traceback is cut off before it.
     name: str
     text: str
     message: Message
@@ -59,28 +64,32 @@ class Tracebacks:
         """The exception of the traceback that starts here, if the process did not survive it."""
         if not self._within_limit():
             return None
-        rank, frame, framed = torch_rank(message.text), "", False
+        rank, frame = torch_rank(message.text), ""
         prefix = message.text.partition(TRACEBACK_KEY)[0]
+        # Only a process that is dying puts its rank before every line.
+        uncaught = rank is not None and prefix.rstrip().endswith(f"[rank{rank}]:")
+        before = message.preceding(1)
+        survived = not uncaught and (_SURVIVED.search(before + prefix) or _WARNING.search(prefix))
         lines = (m for m in message.following(_MAX_TRACEBACK_LINES) if torch_rank(m.text) == rank)
+        since_frame: int | None = None
         for line in lines:
             if match := _FRAME.search(line.text):
                 frame = frame if _LIBRARY.search(match[1]) else f"{match[1]}:{match[2]}"
-                framed = True
+                since_frame = 0
             elif match := _NAMED.search(line.text) or (
-                _unindented(line.text, prefix) if framed else None
+                None if since_frame is None else _unindented(line.text, prefix)
             ):
                 break
+            elif since_frame is not None:
+                since_frame += 1
         else:
-            return None
+            # A frame is followed by its source, and by a line that points into that.
+            cut_off = uncaught or (since_frame is not None and since_frame <= 2 and not survived)
+            return Raised("", "", message, rank, uncaught, frame) if cut_off else None
         self._read.add(line.line)
         after = "\n".join(m.text for m in islice(lines, 5))
         # The program was handling this one, and the traceback that follows has the last word.
-        handled = "During handling of the above" in after and TRACEBACK_KEY in after
-        before = message.preceding(1)
-        # Only a process that is dying puts its rank before every line.
-        uncaught = rank is not None and prefix.rstrip().endswith(f"[rank{rank}]:")
-        survived = _SURVIVED.search(before + prefix) or _WARNING.search(prefix)
-        if handled or (survived and not uncaught):
+        if survived or ("During handling of the above" in after and TRACEBACK_KEY in after):
             return None
         return Raised(match[1], (match[2] or "").strip(), line, rank, uncaught, frame)
 
@@ -106,4 +115,6 @@ class Tracebacks:
 
 def _unindented(text: str, prefix: str) -> re.Match[str] | None:
     """An exception of any name, which is known by standing where the heading did."""
-    return _ANY.fullmatch(text, len(prefix)) if text.startswith(prefix) else None
+    # The prefix may hold the time.
+    alike = text[: len(prefix)].translate(_ZEROES) == prefix.translate(_ZEROES)
+    return _ANY.fullmatch(text, len(prefix)) if alike else None

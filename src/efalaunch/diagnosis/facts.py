@@ -34,6 +34,7 @@ _VERSION = r"(\d{1,3}\.\d{1,3}\.\d{1,3})"
 _ASSIGNMENT = re.compile(r"(?<![\w$])((?:TORCH_)?(?:NCCL|FI|RDMAV)_[A-Z0-9_]{1,60})=(\S{0,200})")
 _SHELL_CONTEXT = re.compile(r"(?:^|[:\]+)]|\bexport|\benv|\bENV| -[xe]|=\S*) *$")
 _MAX_VALUES_A_PROCESS = 8
+_MAX_TASKS_A_HOST = 16
 
 Handler = Callable[[Observations, Message, re.Match[str]], None]
 
@@ -116,6 +117,24 @@ def _communicator(seen: Observations, message: Message, match: re.Match[str]) ->
             seen.rank_hosts[rank] = UNNAMED
         if message.pid and len(seen.process_ranks) < MAX_PROCESSES:
             seen.process_ranks.setdefault((host.name, int(message.pid)), rank)
+
+
+def _size(seen: Observations, _: Message, match: re.Match[str]) -> None:
+    seen.stated_size = max(seen.stated_size, int(match[1]))
+
+
+def _torchrun_rank(seen: Observations, message: Message, match: re.Match[str]) -> None:
+    """A rank in torchrun's list of failures, and with it the lower ranks of its node."""
+    if host := re.search(r"host +: ([A-Za-z0-9][\w.-]{0,99}\w)", message.preceding(1)):
+        for rank in range(max(0, int(match[1]) - int(match[2])), int(match[1]) + 1):
+            seen.place_rank(rank, host[1])
+
+
+def _tasks(seen: Observations, _: Message, match: re.Match[str]) -> None:
+    for first, last in re.findall(r"(\d{1,6})(?:-(\d{1,6}))?", match[2]):
+        for task in range(int(first), int(last or first) + 1)[:_MAX_TASKS_A_HOST]:
+            if len(seen.task_hosts) < MAX_PROCESSES:
+                seen.task_hosts[task] = match[1]
 
 
 def _completed(seen: Observations, message: Message, _: re.Match[str]) -> None:
@@ -212,6 +231,15 @@ _FINISHED_KEYS = (
     "worker group successfully finished", "[after training is done]", "`Trainer.fit` stopped: ",
     "'train_runtime': ", "Training completed",
 )  # fmt: skip
+#: How Lightning, Megatron, DeepSpeed's launcher, torchrun and PyTorch give the size of the job.
+_SIZES = {
+    "processes registered. ": r"Starting with (\d{1,6}) processes",
+    "using world size: ": r"using world size: (\d{1,6})\b",
+    "dist_world_size=": r"dist_world_size=(\d{1,6})\b",
+    "global_world_sizes=[": r"global_world_sizes=\[(\d{1,6})\b",
+    "initialization options: ": r"size: (\d{1,6}), global rank: ",
+}
+_HOST = r"(?<![\w.-])([A-Za-z0-9][\w.-]{0,99})"
 _RANKS = r"rank (\d{1,7}) nranks (\d{1,7}) cudaDev()"
 _VERSION_TUPLE = r"NCCL version(?: is)?:? +\((\d{1,3}), (\d{1,3}), (\d{1,3})\)"
 _PLUGIN_FAILURE_KEYS = (
@@ -241,6 +269,10 @@ FACTS = (
     Fact("Init COMPLETE", _RANKS, _communicator),
     Fact(" nNodes ", r"rank (\d{1,7}) nRanks (\d{1,7}) nNodes (\d{1,7}) ", _communicator),
     Fact("Init COMPLETE", r"nranks \d.*Init COMPLETE", _completed),
+    *(Fact(key, pattern, _size) for key, pattern in _SIZES.items()),
+    Fact(" (local_rank: ", r"rank +: (\d{1,6}) \(local_rank: (\d\d?)\)", _torchrun_rank),
+    Fact("srun: error: ", rf"error: {_HOST}: tasks? ([\d,-]{{1,60}}): ", _tasks),
+    Fact(" died from signal ", rf"{_HOST}: rank (\d{{1,6}}) died", _tasks),
     Fact("threadThresholds", "", _device),
     Fact("NCCL version ", rf"NCCL version {_VERSION}(\+)?", _runtime_version),
     *(

@@ -13,12 +13,16 @@ from efalaunch.util.text import name_list, natural_key
 
 _MAX_EVIDENCE = 3
 #: Of these, only the first to be logged is news; the rest are the same failure again.
-_TOLD_ONCE = ("job-died", "process-killed", "process-crashed", "nvshmem-failed", "deepep-failed")
+_TOLD_ONCE = (
+    "job-died", "process-killed", "process-crashed", "nvshmem-failed", "deepep-failed",
+    "nccl-warning", "bootstrap-failed", "peer-exited",
+)  # fmt: skip
 #: What peers log, sooner than the launcher does, when a process dies.
 _ECHOES = ("peer-exited", "peer-unreachable")
 _OFTEN_FATAL = (
     "memory-registration", "out-of-memory", "network-error", "nvshmem-failed", "deepep-failed",
-    "mpi-failed",
+    "mpi-failed", "peer-unreachable", "topology-mismatch", "no-efa-provider", "below-minimum",
+    "nccl-warning",
 )  # fmt: skip
 
 Groups = dict[tuple[str, Severity], list[Claim]]
@@ -38,7 +42,6 @@ def findings_of(claims: Iterable[Claim], job: Job, others: Sequence[Finding] = (
     _promote_before_death(groups)
     stages = _stages(groups)
     _drop_explained(groups, stages)
-    _promote_first_warning(groups)
     ordered = sorted(groups.values(), key=lambda group: min(map(_first_seen, group)))
     explained = bool(set(stages.values()) - {"set-up", "fallback", "ending"})
     findings = [_finding(group, job, explained) for group in ordered]
@@ -52,10 +55,11 @@ def findings_of(claims: Iterable[Claim], job: Job, others: Sequence[Finding] = (
 
 
 def _promote_before_death(groups: Groups) -> None:
-    """If nothing explains a death, a library's warning before it is the likeliest cause."""
-    if [id for id, severity in groups if severity == "error"] != ["job-died"]:
+    """If nothing explains a failure, a library's warning before it is the likeliest cause."""
+    errors = {id for id, severity in groups if severity == "error"}
+    if not errors or errors - {"job-died", "nccl-error"}:
         return
-    died = min(map(_first_seen, groups["job-died", "error"]))
+    died = min(_first_seen(one) for id in errors for one in groups[id, "error"])
     for id in _OFTEN_FATAL:
         if min(map(_first_seen, groups.get((id, "warning"), [])), default=died) < died:
             groups[id, "error"] = [
@@ -128,13 +132,6 @@ def _drop_explained(groups: Groups, stages: dict[str, str]) -> None:
 
 def _names_host(one: Claim) -> bool:
     return one.signature is not None and "{host}" in one.signature.detail
-
-
-def _promote_first_warning(groups: Groups) -> None:
-    """A warning that comes before a failure which nothing else explains is its likeliest cause."""
-    failure, warnings = groups.get(("nccl-error", "error")), groups.get(("nccl-warning", "warning"))
-    if failure and warnings and min(map(_first_seen, warnings)) < min(map(_first_seen, failure)):
-        warnings[:] = [replace(one, severity="error") for one in warnings]
 
 
 def _finding(group: list[Claim], job: Job, explained: bool) -> Finding:

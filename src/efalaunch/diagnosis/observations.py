@@ -122,6 +122,8 @@ class Death:
     line: str
     #: It is known to have ended its process.
     uncaught: bool
+    #: Many lines of progress follow it.
+    outrun: bool
     count: int = 0
 
 
@@ -156,6 +158,10 @@ class Observations:
         #: The same by host and process id, and ranks' hosts that other lines than NCCL's give.
         self.process_ranks: dict[tuple[str, int], int] = {}
         self.named_hosts: dict[int, str] = {}
+        #: The hosts of a launcher's tasks, which are ranks unless each starts ranks of its own.
+        self.task_hosts: dict[int, str] = {}
+        #: The size of the job as the program gave it.
+        self.stated_size = 0
         #: The host that has each address.
         self.aliases: dict[str, str] = {}
         self.saw_nccl = self.info_on = False

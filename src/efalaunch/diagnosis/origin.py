@@ -15,6 +15,7 @@ _HOST_PREFIXES = (
     re.compile(rf" \.\. {_NAME} pid \d+: Test failure"),
     re.compile(rf"\d\d:\d\d:\d\d\S{{0,16}} {_NAME} [\w.-]{{1,40}}(?:\[\d+\])?: "),  # syslog
     re.compile(rf"srun: error: {_NAME}: task"),
+    re.compile(rf"slurmstepd-{_NAME}: "),
     re.compile(r"\[([A-Za-z][\w.-]{0,62}):\d{4,10}\] "),  # Open MPI
     re.compile(rf"mpi/pmix\w*: \w+: {_NAME} \[\d+\]: "),
     re.compile(rf"error: {_NAME} \[\d+\] pmixp_"),

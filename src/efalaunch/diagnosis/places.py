@@ -19,7 +19,6 @@ class Places:
     """Where each rank ran. One host may go by a short name, a long one and an address."""
 
     def __init__(self, seen: Observations) -> None:
-        self._seen = seen
         self._same = {_short(name): _short(host) for name, host in seen.aliases.items()}
         known = (*seen.hosts, *seen.aliases.values())
         self._names = {self.key_of(name): name for name in known if name}
@@ -27,10 +26,15 @@ class Places:
         self._ranks = {
             (self.key_of(host), pid): rank for (host, pid), rank in seen.process_ranks.items()
         }
-        self._from_ras: dict[int, str] = {}
+        tasks = seen.task_hosts
+        #: The host of each global rank that has one, from the surest source. One task to a host
+        #: may be torchrun.
+        self.hosts = dict(tasks) if len(set(tasks.values())) < len(tasks) else {}
         for reading in seen.ras.readings:
             self._ranks |= {(self.key_of(p.host), p.pid): r for p, r in reading.ranks.items()}
-            self._from_ras |= {rank: process.host for process, rank in reading.ranks.items()}
+            self.hosts |= {rank: process.host for process, rank in reading.ranks.items()}
+        self.hosts |= seen.named_hosts | {r: host for r, host in seen.rank_hosts.items() if host}
+        self.hosts = {rank: self.name_of(host) for rank, host in self.hosts.items()}
 
     def key_of(self, name: str) -> str:
         """The same for every name of a host."""
@@ -42,8 +46,7 @@ class Places:
 
     def host_of(self, rank: int) -> str | None:
         """The host of a global rank."""
-        host = self._seen.host_name(rank) or self._from_ras.get(rank)
-        return self.name_of(host) if host else None
+        return self.hosts.get(rank)
 
     def rank_of(self, process: Process) -> int | None:
         """The global rank of a process."""

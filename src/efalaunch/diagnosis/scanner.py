@@ -61,13 +61,15 @@ class Message:
         """A message that is not read from a piece."""
         return _split(Piece(name, b"", line), 0, text)[-1]
 
+    def bytes_after(self, size: int) -> bytes:
+        """The log from the start of this line on."""
+        window = self._piece.data[self._offset : self._offset + size]
+        return window + self._piece.after[: size - len(window)]
+
     def following(self, most: int) -> Iterator["Message"]:
         """The lines after this one."""
-        piece, start = self._piece, self._offset
-        size = min(_AFTER + 400 * most, 1 << 17)
-        window = piece.data[start : start + size]
-        window += piece.after[: size - len(window)]
-        lines = io.BytesIO(window)
+        piece = self._piece
+        lines = io.BytesIO(self.bytes_after(min(_AFTER + 400 * most, 1 << 17)))
         # What a container runtime held in one record is now parted by carriage returns.
         own = lines.readline().decode(errors="replace").rstrip("\n").partition(self.text)[2]
         first = self.line

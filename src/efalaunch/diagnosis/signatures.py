@@ -46,7 +46,8 @@ class Signature:
     #: Regular expressions that the line must also hold, and must not hold.
     needs: str = ""
     unless: str = ""
-    #: Replaces the cause's own, where this wording says more.
+    #: Replaces the cause's own, where this wording says more. A row's `remedy_of` takes it from
+    #: the first row of that key.
     remedy: str = ""
     action: Action | None = None
     #: A regular expression over the line and the next `reach` lines. Its groups fill in `detail`,
@@ -58,6 +59,8 @@ class Signature:
     global_rank: bool = False
     #: The host that logs it is not the one that it is about.
     nameless: bool = False
+    #: Jobs also outlive this, so it is only a warning if the log goes on or the job finished.
+    survivable: bool = False
 
     def matches(self, text: str) -> bool:
         """Whether a message is an instance of this signature."""
@@ -76,7 +79,11 @@ def _load() -> tuple[dict[str, Cause], tuple[Signature, ...]]:
         for name, entry in tomllib.loads(path.read_text(encoding="utf-8")).items():
             wordings = entry.pop("signature", [])
             cause = found[name] = Cause(name, **entry)
-            rows += (Signature(cause, **{"severity": cause.severity} | row) for row in wordings)
+            remedies = {row["key"]: row["remedy"] for row in reversed(wordings) if "remedy" in row}
+            for row in wordings:
+                if "remedy_of" in row:
+                    row["remedy"] = remedies[row.pop("remedy_of")]
+                rows.append(Signature(cause, **{"severity": cause.severity} | row))
     return found, tuple(rows)
 
 

@@ -46,7 +46,7 @@ def stall_in(lines: WatchdogLines, world: int, hosts: Mapping[int, str]) -> Stal
     heard = [suspect for suspect in named.values() if suspect.kind != "silent"]
     if named:
         return Stall(tuple(heard or named.values()))
-    if lines.timed_out and not stalls:
+    if not stalls and (lines.timed_out or any(one.timed_out for one in lines.reports.values())):
         return Stall(note="These lines hold no sequence numbers that can be compared.")
     return next(iter(stalls), None)
 
@@ -141,6 +141,9 @@ def _level(
     first = next(iter(waiting.values()))
     call, evidence = _call(waiting, first.seq), (first.line,)
     members, complete = _members(reports, world)
+    size = len(members)
+    if not complete and size % 2 and members[-1] == size - 1 and size in hosts:
+        members.append(size)  # Another line shows that the job has this rank too.
     unheard = [rank for rank in members if rank not in reports]
     silent = [rank for rank in unheard if rank not in busy]
     # With no word on the group's size, an odd one means that its last ranks are silent too.

@@ -69,6 +69,8 @@ class WatchdogLines:
 
     def read(self, message: Message) -> None:
         """Any line with one of KEYS."""
+        if "periodically" in message.text:
+            return  # A verbose watchdog gives its counters while all is well.
         self.incomplete |= REPEATED.search(message.text) is not None
         parts = _NEXT_MESSAGE.split(message.text)
         for part in parts[:-1]:
