@@ -34,14 +34,6 @@ IMPLIED = {
     "ssm:ResumeSession": "the Session Manager plugin",
     "ssmmessages:OpenDataChannel": "--connect ssm",
 }
-#: Granted whether or not they are called, so that a deployed stack need not change for them.
-FOR_RUNNING_CLUSTERS = {
-    "ec2:DescribeCapacityBlockOfferings",
-    "ec2:DescribeInstanceAttribute",
-    "ec2:DescribeInstanceStatus",
-    "ec2:RebootInstances",
-    "ec2:ReportInstanceStatus",
-}
 OURS = {"aws:ResourceTag/efalaunch:id": "abc"}
 TAGGING = {"aws:RequestTag/efalaunch:id": "abc"}
 
@@ -107,10 +99,7 @@ def ec2(kind, account=ACCOUNT, region="us-east-1"):
 def test_the_policy_grants_exactly_what_the_launcher_calls():
     called = {action for path in product_files() for action in actions_in(path.read_text("utf-8"))}
     granted = {action for statement in STATEMENTS for action in statement["Action"]}
-    assert granted == (called - ADMINISTRATION - NEEDS_NO_PERMISSION) | {
-        *IMPLIED,
-        *FOR_RUNNING_CLUSTERS,
-    }
+    assert granted == (called - ADMINISTRATION - NEEDS_NO_PERMISSION) | set(IMPLIED)
 
 
 def test_a_new_call_would_be_seen():
