@@ -32,7 +32,8 @@ def start_kernel(node: Node, store: Store) -> None:
         "sys/devices/virtual/dmi/id/product_name": store.file(f"{hardware.instance_type}\n"),
         "sys/devices/virtual/dmi/id/board_asset_tag": f"{node.machine.instance_id}\n",
         "proc/meminfo": store.file(_meminfo(node)),
-        "proc/uptime": store.file("60.00 9000.00\n"),
+        # It stands still. A reboot takes no time here, so it has to show as less than the wait.
+        "proc/uptime": store.file("60.00 9000.00\n" if node.boots == 1 else "0.50 75.00\n"),
         "proc/self/limits": store.file(_LIMITS),
         "proc/net/route": _routes(node),
         "proc/sys/kernel/hostname": f"{node.hostname}\n",
