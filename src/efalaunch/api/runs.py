@@ -4,8 +4,10 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from efalaunch.acceptance.campaign import Campaign
+from efalaunch.acceptance.disproof import would_have_found
 from efalaunch.acceptance.plan import Plan
 from efalaunch.acceptance.reports import Reporter
 from efalaunch.acceptance.stages import STAGES
@@ -142,6 +144,7 @@ def finish(
         steps.append(f"efalaunch report {shlex.quote(str(journal.folder))} --support-bundle")
     steps += [step for stage in STAGES for step in stage.next_steps(judgement.run)]
     if running and evidence.cluster:
-        evidence.advisories += backend.keep_verdicts(record_of(judgement))
+        looked_for = partial(would_have_found, evidence)
+        evidence.advisories += backend.keep_verdicts(record_of(judgement), looked_for)
     evidence.next_steps = steps
     return reporter.write(judgement)

@@ -1,7 +1,7 @@
 """What a back end supplies: nodes, a shell, a launcher and remedies."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,11 +9,14 @@ from efalaunch.errors import UsageError
 from efalaunch.model.cluster import Node
 from efalaunch.model.findings import Finding
 from efalaunch.model.progress import Progress
-from efalaunch.model.record import RunRecord
+from efalaunch.model.record import NodeRecord, RunRecord
 from efalaunch.model.remote import Shell
 
 if TYPE_CHECKING:
     from efalaunch.jobs.launcher import Launcher
+
+#: Whether a run would have had a finding of this id, if the node had that fault.
+LookedFor = Callable[[NodeRecord, str], bool]
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class Backend(ABC):
         """What to run about the bad nodes, each of which comes with the id of its finding."""
         return []
 
-    def keep_verdicts(self, record: RunRecord) -> Sequence[Finding]:
+    def keep_verdicts(self, record: RunRecord, looked_for: LookedFor) -> Sequence[Finding]:
         """Keep each node's verdict with the cluster, if that can be done. Returns warnings."""
         return ()
 

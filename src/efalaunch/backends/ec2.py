@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from efalaunch.aws.instances import find_instances
 from efalaunch.aws.session import Aws
-from efalaunch.backends.backend import Backend, Remedies
+from efalaunch.backends.backend import Backend, LookedFor, Remedies
 from efalaunch.cluster.connect.access import open_cluster
 from efalaunch.cluster.lifecycle.inventory import (
     carry_over,
@@ -136,10 +136,10 @@ class Ec2Backend(Backend):
             action="replace",
         )
 
-    def keep_verdicts(self, record: RunRecord) -> Sequence[Finding]:
+    def keep_verdicts(self, record: RunRecord, looked_for: LookedFor) -> Sequence[Finding]:
         """Keep each tested node's verdict with the cluster, and its GPUs' UUIDs on this machine."""
         remember_gpus(self.cluster.id, record)
-        return record_verdicts(self._aws, self.cluster, record)
+        return record_verdicts(self._aws, self.cluster, record, looked_for)
 
     def replace(self, names: Sequence[str], progress: Progress) -> Mapping[str, str]:
         if self._plan is None:

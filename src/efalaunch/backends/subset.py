@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
-from efalaunch.backends.backend import Backend
+from efalaunch.backends.backend import Backend, LookedFor
 from efalaunch.checks.catalog.gpus import PROCESSES
 from efalaunch.checks.readings import Answers, longest_wait, script_for
 from efalaunch.jobs.handle import Handle
@@ -48,8 +48,8 @@ class Subset(Backend):
     def commands_for(self, causes: Mapping[str, str]) -> list[str]:
         return self.whole.commands_for(causes)
 
-    def keep_verdicts(self, record: RunRecord) -> Sequence[Finding]:
-        return self.whole.keep_verdicts(record)
+    def keep_verdicts(self, record: RunRecord, looked_for: LookedFor) -> Sequence[Finding]:
+        return self.whole.keep_verdicts(record, looked_for)
 
     def close(self) -> None:
         self.whole.close()

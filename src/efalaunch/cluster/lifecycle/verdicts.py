@@ -5,7 +5,7 @@ The value is `VERSION HEALTH SINCE [CAUSE ...]`, such as `1 bad 2026-03-01T09:30
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -19,6 +19,7 @@ from efalaunch.model.cluster import Cluster, Node
 from efalaunch.model.findings import Finding
 from efalaunch.model.health import FROM_EC2, LastVerdict, NodeHealth
 from efalaunch.model.record import NodeRecord, RunRecord
+from efalaunch.util.text import name_list
 
 #: A new node must not be given another's.
 HEALTH_TAG = tags.PREFIX + "health"
@@ -113,14 +114,36 @@ def write_verdicts(
     return []
 
 
-def record_verdicts(aws: Aws, cluster: Cluster, record: RunRecord) -> list[Finding]:
+def record_verdicts(
+    aws: Aws, cluster: Cluster, record: RunRecord, looked_for: Callable[[NodeRecord, str], bool]
+) -> list[Finding]:
     """Keep what the tests found of each node that they covered. It gives warnings, never errors."""
     try:
         kept = verdicts_of(find_instances(aws, {tags.CLUSTER_ID: cluster.id}))
     except EfalaunchError as error:
         return [_not_kept(error)]
     found = verdicts_from(record.nodes, record.findings)
-    return write_verdicts(aws, kept, found, lambda _, cause: cause not in FROM_EC2)
+    nodes = {node.instance_id: node for node in record.nodes}
+    warnings = write_verdicts(aws, kept, found, lambda id, cause: looked_for(nodes[id], cause))
+    for id in filter(kept.__contains__, found):
+        standing = next_verdict(kept[id], found[id], partial(looked_for, nodes[id])).causes
+        if standing and found[id].health == "good":
+            warnings.append(_failed_earlier(aws, cluster, nodes[id].name, standing))
+    return warnings
+
+
+def _failed_earlier(aws: Aws, cluster: Cluster, node: str, causes: Sequence[str]) -> Finding:
+    health = aws.options.command("health", cluster.name)
+    return Finding(
+        id="failed-earlier",
+        severity="warning",
+        summary=f"The node is still on record as bad, for {name_list(causes)}, which these tests "
+        "could not disprove.",
+        remedy=f"Replace it, or run `{health}` once EC2 has withdrawn that."
+        if FROM_EC2.issuperset(causes)
+        else "Replace it, or verify the whole cluster with the level and flags that found that.",
+        nodes=(node,),
+    )
 
 
 def _not_kept(error: EfalaunchError) -> Finding:
