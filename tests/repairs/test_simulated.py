@@ -6,6 +6,7 @@ import pytest
 
 import efalaunch
 from efalaunch.aws.launched import read_launch
+from efalaunch.cluster.connect.keys import generate_key_pair
 from efalaunch.cluster.lifecycle import lock
 from efalaunch.cluster.lifecycle.census import take_census
 from efalaunch.cluster.lifecycle.changes import plan_replace
@@ -159,6 +160,10 @@ def test_a_week_of_a_cluster(account, monkeypatch, tmp_path):
     assert result.record.tests == ()
     assert "Xid" in (result.folder / "nodes/node-3/dmesg.txt").read_text()
     assert "ReportInstanceStatus" in sim.mutations()
+    again = efalaunch.replace(node=0)
+    assert (again.exit_code, again.findings[0].id) == (3, "replacement-unproven")
+    assert efalaunch.replace(bad=True, progress=account.notes).exit_code == 0
+    assert "still has node-4, whose health is unknown" in account.notes.lines[-1]
     now = efalaunch.status().cluster
     assert (now.deadline, now.deadline_unconfirmed) == (deadline, ())
     assert [host.cause for host in take_census(account.aws, now).retired.hosts] == ["gpu-xid"]
@@ -166,9 +171,14 @@ def test_a_week_of_a_cluster(account, monkeypatch, tmp_path):
     for command in (efalaunch.replace, efalaunch.reboot):
         with pytest.raises(UsageError, match="node-1 may be at work"):
             command(node=1)
+    slow = {"Key": "efalaunch:health", "Value": "1 bad 2026-03-01T09:30:00Z gpu-slow"}
+    account.ec2.create_tags(Resources=ids[1:2], Tags=[slow])
     result = efalaunch.reboot(node=1, force=True, **QUICK)
     assert (result.verdict, [n.name for n in result.record.nodes]) == ("pass", ["node-1", "node-4"])
     assert (result.folder / "nodes/node-1/probe-before-reboot.txt").exists()
+    # Quick tests say nothing of a GPU's speed.
+    assert [f.nodes for f in result.findings if f.id == "failed-earlier"] == [("node-1",)]
+    assert [node.name for node in efalaunch.hostfile(good=True).nodes] == ["node-2", "node-4"]
 
     # Running a replacement again changes nothing, and hides no bad successor.
     mark = len(sim.mutations())
@@ -186,7 +196,8 @@ def test_a_week_of_a_cluster(account, monkeypatch, tmp_path):
         "may be at work"
         in account.command("resize", "--count", 2, "--node", 2, env=flags, expect=2).stderr
     )
-    result = efalaunch.resize(count=2)
+    result = efalaunch.resize(count=2, progress=account.notes)
+    assert any("still has node-1, last judged bad" in line for line in account.notes.lines)
     assert (result.removed, result.verdict, result.exit_code) == (("node-4",), None, 0)
     assert efalaunch.status().state == "running"
 
@@ -197,3 +208,32 @@ def test_a_node_that_does_not_come_back_from_a_reboot_is_not_passed(account, mon
     result = efalaunch.reboot(node=0, connect_timeout=2, **QUICK)
     assert result.exit_code == 3
     assert "not-rebooted" in [finding.id for finding in result.findings]
+
+
+def test_a_frozen_entry_node_is_rebooted_by_way_of_another(account):
+    first = account.launched()
+    account.launch(type=SMALL, access={"ssh_port": int(account.sim.env["EFALAUNCH_SSH_PORT"])})
+    account.sim.strike(f"freezes@{first}")
+    # Or it would freeze again in one of its tests.
+    with account.on("after-call.ec2.RebootInstances", lambda **_: account.sim.cure()):
+        result = efalaunch.reboot(node=0, connect_timeout=4, progress=account.notes, **QUICK)
+    assert (result.verdict, result.rebooted) == ("pass", ("node-0",))
+    assert "node-0 does not answer; going in by node-1." in account.notes.lines
+    peer = result.cluster.nodes[1].address
+    assert not efalaunch.exec(None, f"ssh {peer} true", node=0).failed
+
+
+def test_nothing_is_launched_that_could_not_be_tested_or_would_end_at_once(account, tmp_path):
+    cluster, launched = account.launch(type=SMALL, count=1, ttl=600), account.launched()
+    (stranger := tmp_path / "stranger").write_bytes(generate_key_pair().private)
+    stranger.chmod(0o600)
+    with pytest.raises(
+        UsageError, match=r"No node of .* could be reached.*nothing was changed.*--force"
+    ):
+        efalaunch.resize(count=2, ssh_key=stranger, connect_timeout=1)
+
+    account.sim.add_faults("no-capacity")
+    account.aws.clock.skipped += 570
+    with pytest.raises(UsageError, match=f"The deadline of {cluster.name} has passed"):
+        efalaunch.resize(count=2, wait="1h")
+    assert account.launched() == launched

@@ -75,6 +75,8 @@ def hostfile(
     require(nodes, f"No node of {cluster.name} is running.", f"See `{status}`.")
     if left_out := [node.name for node in cluster.nodes if node.state != "running"]:
         warn(f"left out {name_list(left_out)}, not running.")
+    if len(cluster.nodes) < cluster.count:
+        warn(f"{cluster.name} has only {len(cluster.nodes)} of its {cluster.count} nodes.")
     verdicts = node_verdicts(cluster, instances)
     bad = [node for node in nodes if verdicts[node.name].health == "bad"]
     named = name_list(f"{n.name} ({', '.join(verdicts[n.name].causes) or 'bad'})" for n in bad)

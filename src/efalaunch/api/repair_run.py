@@ -40,6 +40,7 @@ from efalaunch.util.text import name_list
 
 #: How many times each new node may be replaced in turn, unless `retries` says otherwise.
 RETRIES_EACH = 2
+_MOST_GREETED = 6
 
 
 @dataclass(frozen=True)
@@ -154,11 +155,25 @@ class RepairRun:
         if self._access.ssh_user in (None, cluster.login_user):
             keys = admitted_keys(self._shell, self._others(leaving) or leaving)
         if keys is None:
+            if not self._limits.force:
+                self._require_way_in([*self._others(leaving), *leaving])
             self._journal.warn(
                 f"The keys that {cluster.login_user} admits now could not be read from the nodes, "
                 "so new nodes get those of the launch."
             )
         return Pattern(cluster, launched, census.tags, change.count, keys)
+
+    def _require_way_in(self, names: Sequence[str]) -> None:
+        """Without one, new nodes would bill and could not be tested."""
+        running = {n.name for n in self.repairer.census.cluster.nodes if n.state == "running"}
+        asked = [name for name in names if name in running][:_MOST_GREETED]
+        hellos = fan_out(lambda name: self._shell.run(name, "# say hello", timeout=30), asked)
+        if asked and not any(outcome.ok for outcome in hellos.values()):
+            raise UsageError(
+                f"No node of {self._backend.cluster.name} could be reached, so a new one could "
+                f"not be tested, and nothing was changed: {hellos[asked[0]].reason.rstrip('.')}.",
+                "Mend the way in first. If every node is dead, pass --force.",
+            )
 
     def _require_idle(self, nodes: Sequence[Node], verb: str) -> None:
         names = [node.name for node in nodes if node.state == "running"]
@@ -317,25 +332,38 @@ class RepairRun:
         if new:
             run = self._session.so_far()
             evidence.findings += newcomers.returned_hosts(run, subjects, self._retired.hosts)
-            self._hand_over(subjects)
+        self._hand_over(subjects, new=new)
         record = runs.finish(self._reporter, trial, aws.options, launched=False)
         # Only now that their verdicts are kept, or a bad one could pass for finished work.
         self.repairer.mark_tested(subjects)
         return record
 
-    def _hand_over(self, names: Sequence[str]) -> None:
-        """Let the new nodes and the old log in to each other, and see to the new ones' deadline."""
+    def _hand_over(self, names: Sequence[str], *, new: bool) -> None:
+        """Let these nodes and the others log in to each other, and see to their deadline.
+
+        A rebooted node may have been down while others joined, or while `ttl` ran.
+        """
         aws, shell, evidence = self._aws, self._shell, self.evidence
-        self._journal.phase("Introducing the new nodes to the others")
+        self._journal.phase(f"Introducing {name_list(names)} to the other nodes")
         census = self.repairer.look_again()
         cluster, others = census.cluster, self._others(names)
-        answering = [name for name in names if evidence.nodes[name].answers]
-        key = node_key(shell, others)
+        answering = [n for n in names if n in evidence.nodes and evidence.nodes[n].answers]
+        key = node_key(shell, [*others, *answering])
         evidence.advisories += share_node_key(shell, cluster, [*others, *answering], key)
         deadline = census.deadline(names)
+        behind = [name for name in names if census.deadlines.get(name, deadline) != deadline]
+        if behind and not new:
+            # Which side missed a `ttl` is not known, and a wrong guess would end a node early.
+            ttl = aws.options.command("ttl", cluster.name, "DURATION")
+            self._journal.warn(
+                f"The deadline of {name_list(behind)} differs from the others'. "
+                f"`{ttl}`, or `off`, sets one for all."
+            )
+            return
         for node in cluster.nodes:
             # `ttl` ran between our reading of the deadline and EC2's listing of this node.
-            if node.name in answering and (own := census.deadlines[node.name]) != deadline:
+            if node.name in answering and node.name in behind:
+                own = census.deadlines[node.name]
                 try:
                     set_deadline(
                         aws, shell, replace(cluster, nodes=(node,), deadline=own), deadline
@@ -343,6 +371,6 @@ class RepairRun:
                 except EfalaunchError as error:
                     self._journal.warn(str(error))
                     evidence.advisories += [replace(f, severity="warning") for f in error.findings]
-        new = tuple(node for node in cluster.nodes if node.name in names)
-        part = replace(cluster, nodes=new, deadline=deadline)
+        tested = tuple(node for node in cluster.nodes if node.name in names)
+        part = replace(cluster, nodes=tested, deadline=deadline)
         evidence.advisories += confirm_deadline(aws, shell, part, answering)

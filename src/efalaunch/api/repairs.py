@@ -1,8 +1,9 @@
 """What `replace`, `resize` and `reboot` have in common: lock, decide, change the nodes, test."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from efalaunch.acceptance.store.evidence import now
@@ -17,6 +18,7 @@ from efalaunch.cluster.lifecycle.census import Census, take_census
 from efalaunch.cluster.lifecycle.changes import Change
 from efalaunch.cluster.lifecycle.inventory import find_cluster, hardware_of
 from efalaunch.cluster.lifecycle.lock import RepairLock
+from efalaunch.errors import ExitCode
 from efalaunch.model.cluster import Cluster
 from efalaunch.model.findings import Finding
 from efalaunch.model.options import AccessOptions, AwsOptions, VerifyOptions, require
@@ -38,6 +40,12 @@ class Repaired(Result):
     rebooted: tuple[str, ...] = ()
     #: For each node that has been replaced, the one that has its place now.
     replaced: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def exit_code(self) -> ExitCode:
+        """What the command exits with. Work that was done before may still be unproven."""
+        unproven = any(finding.unproven for finding in self.problems)
+        return super().exit_code or (ExitCode.INCONCLUSIVE if unproven else ExitCode.OK)
 
     def to_json(self) -> dict[str, Any]:
         """As `verify` gives it, with the changes."""
@@ -73,12 +81,12 @@ def repair(
     access = with_variables(access or AccessOptions())
     census = take_census(account, find_cluster(account, name, changing=True))
     if (change := decide(census)).is_empty:
-        return _unchanged(account, census, change)
+        return _unchanged(account, census, change, progress)
     with RepairLock(account, census.tags, command, progress) as lock:
         # What was read before may have changed under another command's lock.
         census = take_census(account, census.cluster)
         if (change := decide(census)).is_empty:
-            return _unchanged(account, census, change)
+            return _unchanged(account, census, change, progress)
         cluster, evidence = census.cluster, setup.evidence
         evidence.hardware, evidence.endpoint = hardware_of(account, cluster), account.endpoint
         evidence.cluster, evidence.cluster_state = cluster.name, "running"
@@ -88,11 +96,17 @@ def repair(
         ):
             run = RepairRun(account, census, lock, backend, access, setup.plan, reporter, limits)
             run.prepare(change)
+            if not (change.seats or change.untested or change.rebooting):
+                # While the user can still choose a frozen node to go in the place of a good one.
+                _warn_of_the_rest(account, census, [n.name for n in change.ending], progress)
             if approve:
                 approve(change)
             reporter.journal.billing(cluster.hourly_usd, now())
-            with _saying_what_was_done(account, cluster, run):
+            with _saying_what_was_done(account, cluster, run, reporter.journal.folder):
                 record = run.carry_out(change)
+            if record:
+                tested = [node.name for node in record.nodes]
+                _warn_of_the_rest(account, run.repairer.census, tested, progress)
             return _result(run, change, Result(record, reporter.journal.folder, backend.cluster))
 
 
@@ -114,7 +128,7 @@ def _result(run: RepairRun, change: Change, tested: Result) -> Repaired:
     )
 
 
-def _unchanged(aws: Aws, census: Census, change: Change) -> Repaired:
+def _unchanged(aws: Aws, census: Census, change: Change, progress: Progress) -> Repaired:
     """Running a command again must not turn its failure into a success."""
     replaced, cluster = dict(change.succeeded), census.cluster
     problems = [
@@ -131,11 +145,44 @@ def _unchanged(aws: Aws, census: Census, change: Change) -> Repaired:
         for old, new in replaced.items()
         if new in census.bad
     ]
+    problems += [
+        Finding(
+            id="replacement-unproven",
+            severity="warning",
+            summary=f"{new} has the place of {old}, and is not known to be good.",
+            remedy=f"When the nodes are idle, run `{aws.options.command('verify', cluster.name)}`.",
+            nodes=(new,),
+            action="retest",
+            unproven=True,
+        )
+        for old, new in replaced.items()
+        if census.verdicts[new].health == "unknown"
+    ]
+    _warn_of_the_rest(aws, census, list(replaced.values()), progress)
     return Repaired(None, None, cluster, problems=tuple(problems), replaced=replaced)
 
 
+def _warn_of_the_rest(aws: Aws, census: Census, judged: Sequence[str], progress: Progress) -> None:
+    """A repair's success says nothing of the other nodes. A frozen one is unknown, and not bad."""
+    name, command = census.cluster.name, aws.options.command
+    rest = [node.name for node in census.cluster.nodes if node.name not in judged]
+    if bad := [node for node in rest if node in census.bad]:
+        progress.warn(
+            f"{name} still has {name_list(bad)}, last judged bad. "
+            f"`{command('replace', name, '--bad')}` replaces such nodes."
+        )
+    if unknown := [node for node in rest if census.verdicts[node].health == "unknown"]:
+        progress.warn(
+            f"{name} still has {name_list(unknown)}, whose health is unknown. "
+            f"`{command('health', name)}` judges such nodes, and one that does not answer needs "
+            "`reboot` or `replace` with --node."
+        )
+
+
 @contextmanager
-def _saying_what_was_done(aws: Aws, cluster: Cluster, run: RepairRun) -> Iterator[None]:
+def _saying_what_was_done(
+    aws: Aws, cluster: Cluster, run: RepairRun, folder: Path
+) -> Iterator[None]:
     """A repair that is cut short keeps its new nodes, so it has to say that they are there."""
     try:
         yield
@@ -143,6 +190,7 @@ def _saying_what_was_done(aws: Aws, cluster: Cluster, run: RepairRun) -> Iterato
         made, done = aws.made[cluster.id], []
         if run.repairer.removed:
             done.append(f"Ended {name_list(node.name for node in run.repairer.removed)}.")
+            done += [f"What was kept of the logs is in {folder}."] * run.kept_evidence
         if ids := made.of_kind("instance"):
             cost = "" if cluster.prepaid else " Those that run are billing."
             done.append(f"Launched {plural(len(ids), 'node')} ({name_list(ids)}).{cost}")

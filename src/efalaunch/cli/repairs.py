@@ -119,6 +119,9 @@ def _changes(result: "Repaired") -> list[str]:
         hourly = None if cluster.prepaid else cluster.hourly_usd
         price = f", at ${hourly:,.2f} an hour" if hourly else ""
         sentences.append(f"{cluster.name} has {plural(len(cluster.nodes), 'node')}{price}.")
+    if result.record and any(finding.id == "some-nodes-only" for finding in result.findings):
+        tested = [node.name for node in result.record.nodes if node.status != "replaced"]
+        sentences.append(f"The verdict is about {name_list(tested)} alone.")
     if result.folder and not result.record:
         sentences.append(f"The logs of what was removed are in {result.folder}.")
     return sentences

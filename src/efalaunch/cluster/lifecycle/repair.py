@@ -34,12 +34,8 @@ _FRESH = 20
 
 def check_launch(aws: Aws, pattern: Pattern, deadline: datetime | None) -> None:
     """Refuse, before any node is ended, a launch that is sure to fail."""
-    name, now = pattern.cluster.name, aws.clock.now()
-    if deadline and deadline <= now:
-        raise UsageError(
-            f"The deadline of {name} has passed, so a new node would end at once.",
-            f"Move it with `{aws.options.command('ttl', name, 'DURATION')}`.",
-        )
+    now = aws.clock.now()
+    _require_time_left(aws, pattern.cluster.name, deadline)
     pattern.user_data(deadline)
     if pattern.reservation_id:
         reservation = describe_reservation(aws, pattern.reservation_id)
@@ -50,6 +46,14 @@ def check_launch(aws: Aws, pattern: Pattern, deadline: datetime | None) -> None:
                 "new nodes. Nothing was changed.",
                 f"`{aws.options.command('capacity')}` lists the account's reservations.",
             )
+
+
+def _require_time_left(aws: Aws, name: str, deadline: datetime | None) -> None:
+    if deadline and deadline <= aws.clock.now():
+        raise UsageError(
+            f"The deadline of {name} has passed, so a new node would end at once.",
+            f"Move it with `{aws.options.command('ttl', name, 'DURATION')}`.",
+        )
 
 
 class Repairer:
@@ -203,11 +207,13 @@ class Repairer:
         raise last
 
     def _deadline(self) -> datetime | None:
-        """`ttl` may have moved it during a long wait."""
+        """`ttl` may have moved it during a long wait, or the wait may have outlasted it."""
         if self._aws.clock.monotonic() - self._read_at > _FRESH:
             with suppress(EfalaunchError):
                 self.look_again()
-        return self.census.deadline([node.name for node in (*self._ending, *self.removed)])
+        deadline = self.census.deadline([node.name for node in (*self._ending, *self.removed)])
+        _require_time_left(self._aws, self.census.cluster.name, deadline)
+        return deadline
 
     def _see_running(self, started: dict[str, Seat]) -> tuple[list[Seat], EfalaunchError | None]:
         """The seats of the nodes that EC2 ended on the way, and why it did."""
