@@ -36,8 +36,9 @@ def job(tmp_path):
     tools = {n: Toolchain(root=str(tmp_path / n), address=f"{n}.invalid") for n in "ab"}
     members = {node: launcher.workspace.prepare(node, each, {}) for node, each in tools.items()}
 
-    def make(mood, timeout=600, undo=': > "$HOME/undone"'):
-        launches = {n: Launch(("-S", "rank.py", mood, str(tmp_path)), {"OWN": n}) for n in "ab"}
+    def make(mood, timeout=600, undo=': > "$HOME/undone"', **variables):
+        argv = ("-S", "rank.py", mood, str(tmp_path))
+        launches = {n: Launch(argv, variables or {"OWN": n}) for n in "ab"}
         wrapper = Wrapper((sys.executable, "-S"), undo)
         job = Job("job", launches, members, 2, timeout)
         return DirectJob(launcher, job, {"rank.py": RANK}, lambda *_: wrapper)
@@ -71,6 +72,21 @@ def test_every_rank_knows_its_place(job):
         [str(rank), str(rank % 2), "4", "a.invalid", "ab"[rank // 2], AWKWARD] for rank in range(4)
     ]
     assert "$HOME" not in outcome.command
+
+
+@pytest.mark.parametrize(
+    ("start_up", "variables", "own"),
+    [
+        ("printf banner; export OWN=ofi USERS=lost RANK=9", {}, "ofi"),
+        ("export OWN=ofi", {"OWN": "given"}, "given"),
+        ("exit 0", {"OWN": "given"}, "given"),
+    ],
+)
+def test_ranks_get_what_an_image_s_bash_would_give_them(job, tmp_path, start_up, variables, own):
+    (tmp_path / "shinit").write_text(start_up)
+    outcome = job("pass", BASH_ENV=str(tmp_path / "shinit"), **variables).wait()
+    rows = sorted(ast.literal_eval(row) for row in outcome.output.splitlines() if row[0] == "[")
+    assert [(row[0], *row[4:]) for row in rows] == [(str(n), own, AWKWARD) for n in range(4)]
 
 
 def test_one_rank_s_failure_ends_those_of_every_node(job, tmp_path):
