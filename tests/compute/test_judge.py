@@ -132,6 +132,8 @@ def test_a_node_that_is_slow_throughout_is_named_beside_one_healthy_node():
 
 def test_a_slot_that_is_narrow_on_every_node_is_the_boards_design():
     assert outcome(twice({n: steps(host=0.5) for n in (3, 11)})) == ("pass", set(), set())
+    assert outcome(twice({3: steps(host=0.5)}, count=8)) == ("pass", {"gpu-below-peers"}, set())
+    assert outcome(twice({3: steps(0.5)}, count=8))[2] == {"node-0"}
 
 
 def test_gpus_that_differ_widely_need_a_wider_gap():

@@ -121,9 +121,10 @@ def _among(peers: list[Subject], metric: Metric) -> Iterator[Standing]:
         # A board may wire some of its slots more narrowly than others, on every node alike.
         usual = median_high(peer.main.figures[metric] for peer in slot)
         own_level = min(level, usual) if metric == "host_gbs" and len(slot) > 1 else level
+        # One node alone cannot show what its board's design is.
+        can_blame = len(peers) >= FEWEST_TO_BLAME and (metric != "host_gbs" or len(slot) > 1)
         for peer in slot:
             values = tuple(test.figures[metric] for test in peer.tests if metric in test.figures)
-            can_blame = len(peers) >= FEWEST_TO_BLAME
             yield Standing(peer, metric, values, own_level, len(peers), fail if can_blame else 0)
 
 
