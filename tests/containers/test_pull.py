@@ -35,6 +35,19 @@ def test_each_runtime_s_spelling_is_read(text, registry, name):
 
 
 @pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("docker.io/pytorch/pytorch:2", "pytorch/pytorch:2"),
+        (f"host:5000/a:v1{DIGEST}", f"host:5000#a:{DIGEST[1:]}"),
+        (f"a{DIGEST}", f"a:{DIGEST[1:]}"),
+        ("/fsx/me@work/a.sqsh", "/fsx/me@work/a.sqsh"),
+    ],
+)
+def test_enroot_gets_a_name_that_its_old_releases_read(text, name):
+    assert parse_reference(text).for_enroot == name
+
+
+@pytest.mark.parametrize(
     "text",
     [
         *("", "--privileged", "a b", "a;id", "$(id)", "Train", "a\nb", "train.sif", "/a\n.sif"),
@@ -110,6 +123,35 @@ def test_a_pull_is_given_up_before_it_fills_the_disk(pull):
     docker = "case $1 in version) ;; pull) exec /bin/sleep 600;; *) exit 1;; esac"
     failed = pull("a", ["docker"], docker=docker, df="printf '\\n/dev/root 9 9 1000000\\n'")
     assert (failed.id, "under 2 GiB" in failed.summary) == ("container-pull-failed", True)
+
+
+@pytest.mark.parametrize(
+    ("error", "failures", "tries", "remedy"),
+    [
+        ("toomanyrequests: Rate exceeded", 2, 3, None),
+        ("URL https://a returned error code: 429", 9, 5, "limits pulls"),
+        ("URL https://a returned error code: 401", 9, 1, "log in"),
+    ],
+)
+def test_only_a_passing_refusal_is_tried_again(pull, tmp_path, error, failures, tries, remedy):
+    enroot = (
+        f"[ ! -e image.sqsh ] || exit 1; : > image.sqsh; echo >> {tmp_path}/tries\n"
+        f"[ $(wc -l < {tmp_path}/tries) -gt {failures} ] || {{ echo '{error}'; exit 1; }}"
+    )
+    pulled = pull("a", ["pyxis"], enroot=enroot)
+    assert remedy in pulled.remedy if remedy else pulled == Pulled("pyxis")
+    assert len((tmp_path / "tries").read_text()) == tries
+
+
+def test_a_pull_of_root_s_is_ended_though_sudo_passes_on_no_signal(pull, tmp_path):
+    docker = (
+        '[ "$ROOT" ] && [ $1 != image ] || exit 1\n'
+        f"[ $1 = version ] || {{ : > {tmp_path}/pulling; exec /bin/sleep 600; }}"
+    )
+    sudo = 'shift; trap : TERM; ROOT=1 "$@"; exit $?'
+    # The disk fills once the pull has started.
+    df = f"[ -e {tmp_path}/pulling ] && printf '\\n/dev/root 9 9 1000000\\n'"
+    assert "under 2 GiB" in pull("a", ["docker"], docker=docker, sudo=sudo, df=df).summary
 
 
 def test_enroot_gets_ecr_s_password_in_a_file_that_then_goes(pull, tmp_path):

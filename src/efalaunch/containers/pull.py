@@ -11,6 +11,7 @@ from efalaunch.model.remote import NODE_ROOT
 from efalaunch.util.durations import format_duration
 from efalaunch.util.text import printable
 
+JOB_ID = "container-pull"
 TIMEOUT = 1800.0
 #: A pull is given up once the disk that the tests log to has less room than this.
 LEAST_FREE_GIB = 2
@@ -67,14 +68,20 @@ fetch_apptainer() (
 """,
 }
 
-# A full disk would fail the host's own tests, and have the node blamed.
+# A full disk would fail the host's own tests, and have the node blamed. A pull of root's is out of
+# reach of the job's own signals, and sudo may not pass on one from its own process group.
 _WATCHED = f"""\
 watched() {{
   "$@" >&2 & pull=$!
+  case $runtime in sudo*) cat > ../undo/{JOB_ID} << END
+ps -ww -o args= -p $pull | grep -q 'docker.* pull ' || exit 0
+sudo -n kill \\$(ps -o pid= --ppid $pull) $pull || ! ps -p $pull > /dev/null
+END
+  esac
   while ps -p $pull > /dev/null; do
     free=$(df -Pk . | awk 'NR == 2 {{ print $4 }}')
     if [ "${{free:-{LEAST_FREE_GIB << 20}}}" -lt {LEAST_FREE_GIB << 20} ]; then
-      case $runtime in sudo*) sudo -n kill $pull;; *) kill $pull;; esac
+      case $runtime in sudo*) sh ../undo/{JOB_ID};; *) kill $pull;; esac
       wait $pull
       return {_NO_ROOM}
     fi
@@ -84,14 +91,29 @@ watched() {{
 }}
 """
 
+#: A registry that every node calls at once turns some away. Each waits a random while.
+_PASSING = (
+    "toomanyrequests|too many requests|rate exceeded|connection reset|unexpected EOF"
+    "|TLS handshake timeout|(code|status):? (429|50[0234])"
+)
+
 _FETCH = f"""\
-fetch_$kind; status=$?
+fetch() {{
+  for longest in 4 16 64 64 ''; do
+    fetch_$kind 2> said; status=$?
+    cat said >&2
+    [ $status != 0 ] && [ -n "$longest" ] && grep -Eqi '{_PASSING}' said || return
+    rm -rf scratch image.*
+    sleep $((1 + $(od -An -N1 -tu1 /dev/urandom) % longest))
+  done
+}}
+fetch
 if [ $status != 0 ] && [ $status != {_NO_ROOM} ] && [ -n "$region" ]; then
   if password=$(aws ecr get-login-password --region "$region"); then
-    fetch_$kind; status=$?
+    fetch
   fi
 fi
-rm -rf login
+rm -rf login said ../undo/{JOB_ID}
 [ $status = 0 ] || rm -rf scratch image.*
 exit $status
 """
@@ -109,14 +131,14 @@ _REMEDIES = (
         "ecr.dkr and S3.",
     ),
     (r"aws: (?:command )?not found", "Install the AWS CLI on the nodes, or log in there first."),
-    (r"toomanyrequests|rate limit", "The registry limits pulls. Copy the image to ECR."),
+    (r"too ?many ?requests|rate limit|code: 429", "The registry limits pulls. Copy it to ECR."),
     (r"no matching manifest", "Build the image for the nodes' architecture."),
     (
-        r"manifest unknown|not found|no such file",
+        r"manifest unknown|not found|no such file|error code: 404",
         "Check the image's name and tag, or that the file is on every node.",
     ),
     (
-        r"denied|unauthori[sz]ed|not authorized|credentials|forbidden",
+        r"denied|unauthori[sz]ed|not authorized|credentials|forbidden|error code: 40[13]",
         "Check the image's name. For ECR, let the nodes' role pull it; for another private "
         "registry, log in on the nodes first.",
     ),
@@ -156,7 +178,9 @@ def pull_script(reference: Reference, runtimes: Sequence[str], workdir: str) -> 
     return (
         "# pull the image\nunset password\n"
         + "".join(f"{key}={shlex.quote(value)}\n" for key, value in values.items())
-        + f"umask 077\ncd {shlex.quote(workdir)} && mkdir -p image/login && cd image || exit 1\n"
+        # The runtime's mask shapes the folders that it adds to the image.
+        + f"umask 022\ncd {shlex.quote(workdir)} && mkdir -p image undo && cd image &&\n"
+        + "  mkdir -p -m 700 login || exit 1\n"
         + "".join(_RUNTIMES[name] for name in runtimes)
         + _WATCHED
         + f"for kind in {' '.join(runtimes)} ''; do [ -z \"$kind\" ] || find_$kind && break; done\n"

@@ -15,6 +15,8 @@ _NAME = re.compile(
 _ECR = re.compile(
     r"\d{12}\.dkr[.-]ecr(?:-fips)?\.([a-z0-9-]+)\.(?:amazonaws\.com(?:\.cn)?|on\.aws)"
 )
+#: Only registry-1.docker.io serves images, and it is every runtime's default.
+_DOCKER_HUB = ("", "docker.io", "index.docker.io")
 _FILES = (".sif", ".sqsh")
 _FORMS = "Give REGISTRY/NAME:TAG, or the absolute path on the nodes of a .sif or .sqsh file."
 
@@ -42,8 +44,11 @@ class Reference:
 
     @property
     def for_enroot(self) -> str:
-        """With a # after the registry, which every release of enroot reads."""
-        return f"{self.registry}#{self.name}" if self.registry else self.name
+        """As every release of enroot reads it. Before 4.0, an @ always ends a user's name."""
+        if self.is_file:
+            return self.name
+        name = re.sub(r"(:[^@]*)?@", ":", self.name)
+        return name if self.registry in _DOCKER_HUB else f"{self.registry}#{name}"
 
 
 def parse_reference(text: str) -> Reference:

@@ -20,7 +20,7 @@ from efalaunch.model.findings import Finding
 from efalaunch.model.hardware import Hardware
 from efalaunch.util.text import name_list
 
-_PULL, _PULL_LOG, _SURVEY = "container-pull", "container-pull-log", "container-survey"
+_PULL, _PULL_LOG, _SURVEY = pull.JOB_ID, "container-pull-log", "container-survey"
 _SURVEY_SECONDS = 15.0
 
 
