@@ -29,6 +29,8 @@ class Image:
     #: What a rank raises, and how a job ends, in place of a table.
     error: str = ""
     outcome: JobOutcome | None = None
+    #: Whether its ranks get so far as to leave a log.
+    starts: bool = True
 
     def surveyed(self):
         facts = {"python": "/usr/bin/python3", "torch": "2.9.0", "cuda": "12.8"}
@@ -69,7 +71,8 @@ class ImageLauncher(MemoryLauncher):
         outcome = self._run(twin)
         cluster.efficiency = usual
         for machine in machines:
-            machine.logs[job.id] = image.log(machine.logs.pop(twin.id, ""))
+            log = image.log(machine.logs.pop(twin.id, ""))
+            machine.logs |= {job.id: log} if image.starts else {}
         return image.outcome or outcome
 
 

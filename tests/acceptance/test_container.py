@@ -12,11 +12,16 @@ from tests.acceptance.images import ON_SOCKETS, PLUGIN, ImageCluster
 HPCX = "/opt/hpcx/nccl_rdma_sharp_plugin/lib/libnccl-net.so"
 NOT_FOUND = "cannot open shared object file: No such file or directory"
 AWS, OFI = {"path": PLUGIN, "is_aws": True}, PLUGIN.replace("net.", "net-ofi.")
+MISMATCH = "container-cuda-mismatch"
 NO_NAME = {"wanted_error": f"libnccl-net.so: {NOT_FOUND}"}
 
 
 def ended(code, output="", errors=""):
     return JobOutcome("sh", "exited", code, output, errors=errors)
+
+
+def raising(words):
+    return {"outcome": ended(1), "edits": [(".*\n", "")], "error": f"RuntimeError: {words}"}
 
 
 def statuses(run):
@@ -66,7 +71,7 @@ def test_a_sound_image_passes_with_its_libraries_its_figures_and_its_flags(tmp_p
             "container-plugin-shadowed",
             {"plugins": [AWS, {"path": HPCX}]},
             (HPCX,),
-            f"delete {HPCX}",
+            "LD_LIBRARY_PATH=/opt/amazon/ofi-nccl/lib:",
         ),
         (
             "container-cuda-mismatch",
@@ -81,6 +86,8 @@ def test_a_sound_image_passes_with_its_libraries_its_figures_and_its_flags(tmp_p
             "what it needs",
         ),
         ("container-not-efa", {"settings": {"NCCL_NET": "Socket"}}, (), "Remove that setting"),
+        ("container-not-efa", {"settings": {"FI_PROVIDER": "^efa"}}, (), "Remove that setting"),
+        ("container-plugin-off-path", {"settings": {"FI_PROVIDER": "^tcp"}, **NO_NAME}, (), "ENV"),
     ],
 )
 def test_an_image_on_sockets_fails_with_its_cause(tmp_path, id, survey, loaded, mend):
@@ -90,6 +97,31 @@ def test_an_image_on_sockets_fails_with_its_cause(tmp_path, id, survey, loaded, 
     assert mend in run.finding(id).remedy
     assert spares_the_nodes(run)
     assert (statuses(run), run.record.next_steps) == ({"container_split": "failed"}, ())
+
+
+@pytest.mark.parametrize(
+    ("warning", "id", "mend"),
+    [
+        ("Failed to find CUDA Runtime library: libcudart.so", "container-cuda-mismatch", "a link"),
+        ("No eligible providers were found", "container-not-efa", "rdma-core"),
+    ],
+)
+def test_a_plugin_that_gives_up_is_quoted(tmp_path, warning, id, mend):
+    gives_up = (r"NCCL INFO NET/OFI Selected.*", f"init:152 NCCL WARN NET/OFI {warning}")
+    run = ImageCluster(tmp_path, edits=(gives_up, *ON_SOCKETS[1:])).test()
+    assert (run.ids(), run.finding(id).evidence[0]) == ([id], f"NET/OFI {warning}")
+    assert mend in run.finding(id).remedy
+
+
+def test_the_printed_command_replaces_the_image_s_interface_as_the_tests_did(tmp_path):
+    run = ImageCluster(tmp_path, survey={"settings": {"NCCL_SOCKET_IFNAME": "eth0"}}).test()
+    assert run.record.next_steps[0].endswith("--env NCCL_SOCKET_IFNAME==enp71s0 team/train:1")
+
+
+def test_ranks_that_are_slow_to_start_prove_nothing_against_the_image(tmp_path):
+    run = ImageCluster(tmp_path, outcome=JobOutcome("", "deadline", 124, ""), starts=False).test()
+    assert (run.verdict, run.ids("warning")) == ("inconclusive", ["container-not-started"])
+    assert "--test-timeout" in run.finding("container-not-started").remedy
 
 
 def test_one_node_s_container_on_sockets_does_not_blame_that_node(tmp_path):
@@ -104,6 +136,8 @@ def test_one_node_s_container_on_sockets_does_not_blame_that_node(tmp_path):
     ("image", "verdict", "id", "words"),
     [
         ({"outcome": ended(1), "error": "too old a driver"}, "fail", "container-failed", "too old"),
+        (raising("The NVIDIA driver on your system is too old"), "fail", MISMATCH, "newer AMI"),
+        (raising("Found no NVIDIA driver on your system"), "fail", "container-failed", "Pyxis"),
         ({"outcome": JobOutcome("", "deadline", 124, "")}, "fail", "container-failed", "hung"),
         ({"edits": [("/GDRDMA", "")]}, "fail", "container-degraded", "GPUDirect"),
         ({"edits": [("found 32", "found 4")]}, "fail", "container-degraded", "4 of 32"),
@@ -138,6 +172,12 @@ def test_whatever_else_an_image_does_spares_the_nodes(tmp_path, image, verdict, 
             ended(125, "could not select device driver"),
             "container-not-started",
             "Toolkit",
+        ),
+        (
+            "survey",
+            ended(125, "requirement error: unsatisfied condition: cuda>=13.0"),
+            "container-not-started",
+            "too new for the nodes' driver",
         ),
         ("survey", ended(127, "executable file not found"), "container-no-pytorch", "no Python"),
     ],

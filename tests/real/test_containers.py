@@ -95,8 +95,8 @@ def test_nothing_outlives_a_time_out(nodes, image, tmp_path):
         if ranks:
             break
     assert ranks
-    assert (run.ids(), run.nodes("good")) == (["container-failed"], [0, 1])
-    assert "hung" in run.finding("container-failed").summary
+    assert (run.verdict, run.nodes("good")) == ("inconclusive", [0, 1])
+    assert "had not all started" in run.finding("container-not-started").summary
 
 
 def test_nothing_outlives_an_interrupt_even_if_it_has_stopped(nodes, image, tmp_path):

@@ -48,10 +48,24 @@ def test_each_cause_is_told_from_the_others(tmp_path, name, needed, search, id, 
     library(tmp_path / HPCX / "libnccl-net.so", "NCCL RDMA Plugin")
     if name:
         library(tmp_path / AWS / name, "aws-ofi-nccl 1.16.2", *needed)
+    finding = surveyed(tmp_path, search)
+    assert (finding.id, words in str(finding)) == (id, True), finding
+
+
+def test_a_choice_of_plugin_in_nccl_conf_counts(tmp_path):
+    library(tmp_path / HPCX / "libnccl-net-spcx.so", "Spectrum-X")
+    library(tmp_path / AWS / "libnccl-net-ofi.so", "aws-ofi-nccl 1.16.2")
+    (tmp_path / "etc").mkdir()
+    (tmp_path / "etc/nccl.conf").write_text("#NCCL_NET=IB\nNCCL_NET_PLUGIN=spcx\n")
+    finding = surveyed(tmp_path, [AWS, HPCX])
+    assert finding.id == "container-plugin-shadowed"
+    assert "NCCL_NET_PLUGIN=ofi" in finding.remedy
+
+
+def surveyed(tmp_path, search):
     (tmp_path / "survey.py").write_text(survey_files()["survey.py"])
     (tmp_path / "torch.py").write_text("__version__ = '2.9.0'\nclass version: cuda = '12.8'\n")
     path = ":".join(str(tmp_path / folder) for folder in search)
-    env = {"EFALAUNCH_IMAGE_ROOT": str(tmp_path), "LD_LIBRARY_PATH": path}
+    env = {"EFALAUNCH_IMAGE_ROOT": str(tmp_path), "LD_LIBRARY_PATH": path, "HOME": str(tmp_path)}
     printed = subprocess.check_output([sys.executable, tmp_path / "survey.py"], env=env, text=True)
-    finding = why_not_efa(read_survey(printed), ON_SOCKETS, [])
-    assert (finding.id, words in str(finding)) == (id, True), finding
+    return why_not_efa(read_survey(printed), ON_SOCKETS, [])

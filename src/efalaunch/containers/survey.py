@@ -18,6 +18,7 @@ TIMEOUT = 600.0
 PYTHONS = ("python3", "python")
 
 _PREFIX = "efalaunch-survey "
+_DOCKER_HELP = ("See 'docker", "Run 'docker")
 #: How Docker and Apptainer, and Slurm, say that the image has no such program.
 _NO_PROGRAM = re.compile(
     r"executable file not found|(?:exec: .*stat|FATAL: +stat|execve\(\):) .*o such file"
@@ -85,7 +86,7 @@ def judge_survey(output: str) -> Finding | None:
     if survey.torch:
         return None
     lines = (printable(line).strip()[:400] for line in output.splitlines())
-    said = tuple(line for line in lines if line and not line.startswith((_PREFIX, "See 'docker")))
+    said = tuple(line for line in lines if line and not line.startswith((_PREFIX, *_DOCKER_HELP)))
     if lacks_interpreter(output):
         cause = f"{survey.python} cannot import it" if survey.error else "no Python is on its PATH"
         return Finding(
@@ -105,6 +106,8 @@ def not_started(said: tuple[str, ...]) -> Finding:
     remedy = "Mend what the runtime reports, and test again."
     if any("could not select device driver" in line for line in said):
         remedy = "Install the NVIDIA Container Toolkit on the nodes, and restart Docker."
+    elif any("unsatisfied condition: cuda" in line for line in said):
+        remedy = "Its CUDA is too new for the nodes' driver. Use an older image, or a newer AMI."
     elif any("exec format error" in line.lower() for line in said):
         remedy = "Build the image for the nodes' architecture."
     return Finding(

@@ -14,7 +14,7 @@ from efalaunch.acceptance.session import Session
 from efalaunch.acceptance.stages.collectives import benchmark_seconds
 from efalaunch.acceptance.stages.image import Ready, about_the_image, in_image, readiness
 from efalaunch.acceptance.stages.stage import GATHER_SECONDS, ClusterStage
-from efalaunch.containers.causes import why_not_efa
+from efalaunch.containers.causes import first_complaint, why_not_efa, why_ranks_raised
 from efalaunch.containers.reference import parse_reference
 from efalaunch.containers.runtimes import command_for
 from efalaunch.containers.survey import Survey, not_started
@@ -22,11 +22,12 @@ from efalaunch.model.findings import Finding
 from efalaunch.model.hardware import Hardware
 from efalaunch.model.record import TestStatus
 from efalaunch.nccl.catalog import QUICK
-from efalaunch.nccl.launches import torch_files
+from efalaunch.nccl.launches import logging_environment, torch_files
 from efalaunch.nccl.sizing import COLD_SECONDS
 from efalaunch.nccl.training import read_result
 from efalaunch.util.durations import format_duration
 from efalaunch.util.secrets import redact
+from efalaunch.util.text import printable
 
 #: The split test loads every network device, and the plain one adds the paths within a node.
 BENCHMARKS = QUICK[:2]
@@ -34,6 +35,7 @@ BENCHMARKS = QUICK[:2]
 WARN_BELOW, FAIL_BELOW = 0.9, 0.7
 #: Modelled seconds to start a container and import torch.
 _START_SECONDS = 10.0
+_INTERFACE = "NCCL_SOCKET_IFNAME"
 _LIBRARIES = (("NCCL", "libnccl"), ("plugin", "plugin"), ("libfabric", "libfabric"))
 
 
@@ -62,9 +64,13 @@ class Container(ClusterStage):
         # Where the host is not on EFA, a failure would say nothing of the image.
         if not (container and ready.keys() & run.proven() >= set(nodes)):
             return True
-        pulled, environment = ready[nodes[0]].pulled, session.workspace.environment
+        first, environment = ready[nodes[0]], session.workspace.environment
+        if _INTERFACE in first.survey.settings:
+            # The tests replace the image's own choice, which may not work here.
+            ours = logging_environment(session.roster.member(nodes[0]).tools)
+            environment = {k: v for k, v in ours.items() if k == _INTERFACE} | environment
         container.command = redact(
-            command_for(parse_reference(container.reference), pulled, environment)
+            command_for(parse_reference(container.reference), first.pulled, environment)
         )
         for benchmark in BENCHMARKS:
             session.journal.phase(f"Testing {benchmark.name} in the image on {len(nodes)} nodes")
@@ -137,6 +143,13 @@ def _reported(run: Run, result: JobResult, node: str) -> dict[str, object]:
     return run.raw.remember(subject, "reported", read) if node in result.logs else {}
 
 
+def _complaint(run: Run, result: JobResult, node: str) -> str:
+    def read() -> str:
+        return printable(first_complaint(run.raw.log_text(node, result.job.id)))
+
+    return run.raw.remember((node, result.job.id, "log"), "complaint", read)
+
+
 def _loaded(run: Run, result: JobResult, node: str, key: str) -> list[str]:
     libraries = _reported(run, result, node).get("libraries")
     paths = libraries.get(key) if isinstance(libraries, dict) else None
@@ -155,7 +168,8 @@ def _faults(run: Run, result: JobResult) -> Iterator[tuple[str, Finding]]:
     for node in off_efa:
         state = states.get(node)
         survey = state.survey if isinstance(state, Ready) else Survey()
-        yield node, why_not_efa(survey, result.logs[node], _loaded(run, result, node, "plugin"))
+        loaded, complaint = _loaded(run, result, node, "plugin"), _complaint(run, result, node)
+        yield node, why_not_efa(survey, result.logs[node], loaded, complaint)
     on_the_host = {(f.id, f.nodes) for each in run.final for f in each.faults}
     for fault in result.faults if result.finished and not off_efa else ():
         if fault.severity == "error" and (fault.id, fault.nodes) not in on_the_host:
@@ -179,6 +193,13 @@ def _outcome(run: Run, result: JobResult) -> Iterator[Finding]:
     said = measured.finding.evidence if measured.finding else ()
     if result.never_started and job.ending == "exited":
         yield not_started(said)
+    elif result.never_started and job.ending == "deadline":
+        yield replace(
+            not_started(said),
+            summary=f"The image was not tested, as its ranks had not all started after "
+            f"{format_duration(job.timeout)}.",
+            remedy="A large image can take that long to unpack. Raise --test-timeout.",
+        )
     elif result.broke:
         yield _failure(run, result)
     elif gaps := [f for f in (measured.finding, *result.symptoms) if f and f.unproven]:
@@ -201,6 +222,8 @@ def _failure(run: Run, result: JobResult) -> Finding:
     # One rank's failure breaks its peers' connections, and the output ends with the first.
     last = "\n".join(ending.evidence) if ending else ""
     raised = sorted({str(e)[:300] for e in errors if e}, key=lambda e: (e[:80] not in last, e))
+    if known := why_ranks_raised(raised):
+        return known
     causes = [f for f in (*result.faults, *result.symptoms) if f.severity == "error"]
     how = f"failed with exit code {job.exit_code}"
     if ending and ending.id == "wrong-results":
