@@ -271,6 +271,9 @@ class Cluster(Backend):
 
     def test(self, *, replacements=0, min_good=None, conda=None, state=None, told=None, **options):
         """Run the tests. `told` is what --type gives, and `state` the cluster's at the end."""
+        # Else every node's thread would find the cache empty, and run the real probe.
+        for type in {machine.type for machine in self}:
+            _printed(type)
         setup = runs.set_up(VerifyOptions(out=self.folder, **options), "standard")
         setup.evidence.hardware = known_hardware(told) if told else None
         plan = replace(setup.plan, replacements=replacements, min_good=min_good, conda=conda)
