@@ -179,6 +179,22 @@ def test_a_call_that_timed_out_is_retired_but_not_finished(read):
     assert named(read(dumps)) == [2]
 
 
+def test_gloo_retires_a_call_that_failed(read, tmp_path):
+    def gloo(seq, retired):
+        return call("0", seq, False, profiling_name="gloo:all_reduce", retired=retired)
+
+    calls = {r: [gloo(1, True), gloo(2, r != 3)] for r in range(4)} | {1: [gloo(1, True)]}
+    assert read(job(calls)).culprits[0].reason.endswith("3 ranks wait for it")
+    (tmp_path / "rank_1").unlink()
+    assert named(read({})) == [1]
+
+
+def test_ranks_in_a_broadcast_are_not_blamed_for_one_that_is_gone(read):
+    calls = {r: [call("0", 1, r == 2, "broadcast")] for r in (0, 2, 3)}
+    calls[2].append(call("0", 2, False))
+    assert named(read(job(calls))) == [1]
+
+
 def test_a_few_dumps_of_many_name_nobody(read):
     result = read({rank: one for rank, one in late(9, 16).items() if rank < 3})
     assert named(result) == []

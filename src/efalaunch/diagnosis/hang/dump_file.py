@@ -95,13 +95,16 @@ class _PlainUnpickler(pickle.Unpickler):
 @cache
 def _plain_opcodes() -> re.Pattern[bytes]:
     """A run of the opcodes that make numbers, short strings, lists and dictionaries."""
-    strings = b"|".join(re.escape(bytes([n])) + rb"\0\0\0.{%d}" % n for n in range(64))
+    strings, short = (
+        b"|".join(re.escape(bytes([n])) + rest + b".{%d}" % n for n in range(64))
+        for rest in (rb"\0\0\0", b"")
+    )
     return re.compile(
         rb"(?:[hKq].|[\](e}uaNs\x88\x89\x94]|M..|[Jj]....|\x8a\x08.{8}|G.{8}"
         # The unpickler makes room for every memo index below the one that it is given.
         rb"|r..[\0-\x7f]\0"
         rb"|\x8a(?:\0|\x01.|\x02..|\x03...|\x04.{4}|\x05.{5}|\x06.{6}|\x07.{7}|\x09.{9})"
-        rb"|X(?:%s))*+" % strings,
+        rb"|X(?:%s)|\x8c(?:%s))*+" % (strings, short),
         re.DOTALL,
     )
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from efalaunch.diagnosis.hang.dumps import Call, Dump, GroupKey, Progress
 
 #: No rank finishes one of these before all have entered it.
-_SYNCHRONISING = ("all_", "reduce_scatter", "barrier")
+SYNCHRONISING = ("all_", "reduce_scatter", "barrier")
 _MOST_UNLISTED = 1024
 
 
@@ -47,13 +47,18 @@ class Group:
         return next(kept, Call(seq, one.calls[seq], state, "", 0))
 
     def failed(self) -> dict[int, Call]:
-        """Gloo's last calls that cannot have succeeded, since a rank never made them."""
+        """Gloo's last calls that cannot have succeeded, since a rank never made them.
+
+        A rank without a dump is taken not to have, if another still stands in the call.
+        """
         top = max(one.last.seq for one in self.progress.values())
         reached = {self.enqueued(rank, top) for rank in self.heard}
+        standing = {call.seq for call in self.pending.values()}
+        lacking = reached == {top - 1, top} or (self.unheard and reached == standing == {top})
         return {
             rank: one.last._replace(state="given up")
             for rank, one in self.progress.items()
-            if one.hides_failure and one.last.seq == top and reached == {top - 1, top}
+            if lacking and one.hides_failure and one.last.seq == top
         }
 
     @cached_property
@@ -65,7 +70,7 @@ class Group:
         busy = min((self.progress[rank].last.seq for rank in self.pending), default=None)
         return busy is not None and any(
             busy < seq < (one.pending.seq if one.pending else one.last.seq + 1)
-            and call.startswith(_SYNCHRONISING)
+            and call.startswith(SYNCHRONISING)
             and not (one.hides_failure and seq == one.last.seq)
             for one in self.progress.values()
             for seq, call in one.calls.items()

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from efalaunch.diagnosis.hang.dumps import Call, Dump, GroupKey, Transfer
-from efalaunch.diagnosis.hang.groups import Group, groups_of, world_of
+from efalaunch.diagnosis.hang.groups import SYNCHRONISING, Group, groups_of, world_of
 from efalaunch.diagnosis.hang.stall import Kind, Stall, Suspect, disagreement, rank_list, sides
 from efalaunch.util.text import plural
 
@@ -94,7 +94,7 @@ def _placed(suspect: Suspect, own: Call | None, others: Call | None) -> Suspect:
 
 
 def _waits(group: Group) -> Iterator[Wait]:
-    pending = group.pending or group.failed()
+    pending = group.failed() | group.pending
     by_seq = sorted(sides({rank: call.seq for rank, call in pending.items()}))
     half = _MOST_SEQUENCE_NUMBERS // 2
     for seq, ranks in by_seq[:half] + by_seq[half:][-half:]:
@@ -104,6 +104,8 @@ def _waits(group: Group) -> Iterator[Wait]:
         # The states differ only with TORCH_NCCL_ENABLE_TIMING.
         started = [rank for rank in ranks if pending[rank].state == "started"]
         finished = sum(rank not in pending or pending[rank].seq > seq for rank in entered)
+        if group.unheard and not pending[ranks[0]].operation.startswith(SYNCHRONISING):
+            finished = 0  # Some can finish a broadcast while others wait for a rank that is gone.
         if started and not (absent or finished):
             behind += set(ranks) - set(started)
             ranks = started
