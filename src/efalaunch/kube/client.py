@@ -26,6 +26,11 @@ ATTEMPTS = 4
 TRANSIENT = (429, 500, 502, 503, 504)
 
 _CHECK_ROUTE = "Check that `kubectl get nodes` works from here: a private endpoint needs its VPC."
+_REMEDIES = {
+    400: "Check --selector and --namespace.",
+    404: "Check --namespace.",
+    422: "If a limit is in the way, give --namespace one without a LimitRange.",
+}
 #: By a phrase of the API server's, what to do about a 403.
 _FORBIDDEN = {
     "violates PodSecurity": "EFA needs the capability IPC_LOCK, which only the privileged level "
@@ -43,6 +48,11 @@ class Client:
         config.configuration.connection_pool_maxsize = WIDTH
         config.configuration.retries = False
         self._api: Any = ApiClient(config.configuration)
+        self.tls = config.tls_context()
+        # The client has no setting for a context, and urllib3's own is as strict as Python's.
+        self._api.rest_client.pool_manager.connection_pool_kw.update(
+            ssl_context=self.tls, ca_certs=None, cert_file=None, key_file=None
+        )
 
     def items(self, path: str, **query: str) -> list[Object]:
         """A whole list in one request, however long it is."""
@@ -101,6 +111,7 @@ class Client:
         headers = {"Accept": "application/json", "Content-Type": "application/json"}
         if "watch" not in query:
             headers["Accept-Encoding"] = "gzip"
+        renewed = False
         for attempt in range(ATTEMPTS):
             pause = 0.25 * 2**attempt
             try:
@@ -119,7 +130,10 @@ class Client:
                 said = " ".join(str(cause).split()).rstrip(".")
                 error = AwsError(f"{self.server} could not be reached: {said}.", _CHECK_ROUTE)
             else:
-                if response.status not in TRANSIENT:
+                if response.status == 401 and not renewed:
+                    renewed = True
+                    self.config.renew()
+                elif response.status not in TRANSIENT:
                     break
                 if (asked := response.headers.get("Retry-After", "")).isdecimal():
                     pause = min(int(asked), 10)
@@ -143,7 +157,7 @@ def refusal(status: int, body: bytes | None) -> EfalaunchError:
         return CredentialsError(f"Kubernetes does not take the credentials: {said}.", LOG_IN)
     if status in TRANSIENT:
         return AwsError(f"Kubernetes could not answer: {said}.", "Try again.")
-    remedy = {400: "Check --selector and --namespace.", 404: "Check --namespace."}.get(status)
+    remedy = _REMEDIES.get(status)
     if status == 403:
         remedy = next((text for phrase, text in _FORBIDDEN.items() if phrase in said), None)
     return UsageError(f"Kubernetes refused: {said}.", remedy or "Ask the cluster's administrator.")

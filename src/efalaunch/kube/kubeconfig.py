@@ -1,8 +1,11 @@
 """Find the cluster and the credentials, as kubectl would."""
 
 import logging
+import math
 import os
+import ssl
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from logging.handlers import BufferingHandler
@@ -21,6 +24,8 @@ from efalaunch.util.text import name_list, read_text
 
 #: Long enough to type a one-time password into a credentials program.
 CREDENTIALS_SECONDS = 120
+#: Every node's thread sees the same refusal, and one renewal serves them all for this long.
+RENEWAL_SECONDS = 10
 
 _LISTS = ("clusters", "contexts", "users")
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
@@ -37,11 +42,13 @@ class Kubeconfig:
         self.configuration.host = ""
         self._lock = threading.Lock()
         self._hidden: set[str] = set()
+        self._renewed = -math.inf
         named = os.environ.get("KUBECONFIG")
         paths = [expand_path(p) for p in (named or "~/.kube/config").split(os.pathsep) if p]
         present = [path for path in paths if path.exists()]
         if not (present or named or context) and os.environ.get("KUBERNETES_SERVICE_HOST"):
-            _obtain(lambda: load_incluster_config(self.configuration))
+            self._load: Callable[[], object] = lambda: load_incluster_config(self.configuration)
+            _obtain(self._load)
             self.context, self.namespace = None, read_text(_OWN_NAMESPACE, "namespace").strip()
             return
         if not present:
@@ -49,7 +56,8 @@ class Kubeconfig:
         loader = _loader(present, context)
         self.context = str(loader.current_context["name"])
         self.namespace = str(loader.current_context["context"].get("namespace") or "default")
-        _obtain(lambda: loader.load_and_set(self.configuration))
+        self._load = lambda: loader.load_and_set(self.configuration)
+        _obtain(self._load)
         if not self.configuration.host:
             raise UsageError(f"The context {self.context!r} has no server.", _MAKE_ONE)
 
@@ -63,6 +71,31 @@ class Kubeconfig:
                 self._hidden.add(value)
                 hide(value.rpartition(" ")[2])
         return headers
+
+    def renew(self) -> None:
+        """Load the credentials again. A token ends early if the AWS session that signed it does."""
+        with self._lock:
+            if time.monotonic() > self._renewed + RENEWAL_SECONDS:
+                try:
+                    _obtain(self._load)
+                finally:
+                    self._renewed = time.monotonic()
+
+    def tls_context(self) -> ssl.SSLContext:
+        """One that holds the cluster's authority, and the user's certificate if there is one."""
+        settings = self.configuration
+        try:
+            context = ssl.create_default_context(cafile=settings.ssl_ca_cert)
+            if settings.cert_file:
+                context.load_cert_chain(settings.cert_file, settings.key_file)
+        except OSError as error:
+            message = f"The kubeconfig's certificates are not usable: {error}."
+            raise UsageError(message, _MAKE_ONE) from None
+        # From Python 3.13 the default refuses EKS authorities that have no key identifier.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        if not settings.verify_ssl:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context
 
 
 def _loader(paths: list[Path], context: str | None) -> Any:

@@ -7,7 +7,6 @@ connects with no deadline. This speaks the same protocol, over the same library.
 import json
 import re
 import socket
-import ssl
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -34,8 +33,8 @@ _PROTOCOLS = ["v5.channel.k8s.io", "v4.channel.k8s.io"]
 _STDIN, _STDOUT, _STDERR, _STATUS = (bytes([number]) for number in range(4))
 _PIECE_BYTES = 16 << 10
 _BROKEN = (websocket.WebSocketException, OSError)
-#: The API server's words for a kubelet that does not answer.
-_NODE_SILENT = re.compile("error dialing backend|dial tcp")
+#: The API server's words for a kubelet that does not answer. It also dials webhooks and etcd.
+_NODE_SILENT = re.compile("(error dialing backend|error sending request).*dial tcp")
 
 # The shell says that it is there before it gets the script, so a failure until then can be tried
 # again. Before version 5 the protocol cannot end standard input, hence the count of bytes.
@@ -56,7 +55,7 @@ class PodShell:
 
     def __init__(self, client: Client, pods_path: str, names: Mapping[str, str]) -> None:
         self._client, self._path, self._names = client, pods_path, names
-        self._options = _connection_options(client.config.configuration)
+        self._options = _connection_options(client)
         self._starting = threading.Semaphore(2 * WIDTH)
         self._open: set[websocket.WebSocket] = set()
         self._closed = threading.Event()
@@ -98,9 +97,10 @@ class PodShell:
                 return _exchange(link, data, timeout, sink, limit)
             finally:
                 self._open.discard(link)
-                link.shutdown()
+                _drop(link)
         # A pod that was deleted, or an API server that is away, says nothing against the node.
         cut_off = not _NODE_SILENT.search(said)
+        said = re.sub(r'\?command=[^"]*', "", said)
         return Outcome(None, trouble="unreachable", detail=said, cut_off=cut_off)
 
     def close(self) -> None:
@@ -130,7 +130,12 @@ class PodShell:
             link = self._connect(pod, ["sh", "-c", _RECEIVE, "sh", str(size), TOOLS])
         except websocket.WebSocketBadStatusException as error:
             said = words_of(error.status_code, error.resp_body)
-            raise _NotStartedError(said, again=error.status_code in TRANSIENT) from None
+            if error.status_code == 401:
+                try:
+                    self._client.config.renew()
+                except EfalaunchError as failure:
+                    raise _NotStartedError(failure.message, again=False) from None
+            raise _NotStartedError(said, again=error.status_code in (401, *TRANSIENT)) from None
         except EfalaunchError as error:
             raise _NotStartedError(error.message, again=False) from None
         except _BROKEN as error:
@@ -144,20 +149,14 @@ class PodShell:
                 said = _ending(message[1])[1] if message[0] == _STATUS else said
         except _BROKEN as error:
             again = not _timed_out(error)
-        link.shutdown()
+        _drop(link)
         raise _NotStartedError(said, again=again)
 
 
-def _connection_options(configuration: Any) -> dict[str, Any]:
+def _connection_options(client: Client) -> dict[str, Any]:
     """The kubeconfig's certificates and proxy, as the WebSocket library takes them."""
-    context = ssl.create_default_context(cafile=configuration.ssl_ca_cert)
-    # From Python 3.13 the default refuses the authorities of older EKS clusters.
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    if not configuration.verify_ssl:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    if configuration.cert_file:
-        context.load_cert_chain(configuration.cert_file, configuration.key_file)
-    tls: dict[str, Any] = {"context": context}
+    configuration = client.config.configuration
+    tls: dict[str, Any] = {"context": client.tls}
     if configuration.tls_server_name:
         tls["server_hostname"] = configuration.tls_server_name
     host, exempt = configuration.host, configuration.no_proxy or ""
@@ -171,6 +170,12 @@ def _connection_options(configuration: Any) -> dict[str, Any]:
         "http_proxy_port": proxy.port or 80,
         "http_proxy_auth": (proxy.username, proxy.password) if proxy.username else None,
     }
+
+
+def _drop(link: websocket.WebSocket) -> None:
+    """Its `close` would wait for the other side's."""
+    if link.sock:
+        link.sock.close()
 
 
 def _after(seconds: float) -> float:
