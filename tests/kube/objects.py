@@ -1,10 +1,16 @@
 """Nodes and pods, as the API server sends them."""
 
+from datetime import UTC, datetime
+
 from efalaunch.kube.nodes import EFA, GPU
 
 
-def node(name, type="p5.48xlarge", gpus=8, efa=32, labels=(), ready="True", **spec):
+def node(name, type="p5.48xlarge", gpus=8, efa=32, labels=(), ready="True", since=0, **spec):
+    """`since` is when it became ready, in seconds after 1970."""
     allocatable = {"hugepages-2Mi": "10256Mi", "memory": "2084636220Ki", "pods": "100"}
+    allocatable["cpu"] = "191450m"
+    became = datetime.fromtimestamp(since, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    condition = {"type": "Ready", "status": ready, "message": "Kubelet stopped"}
     allocatable |= {key: str(count) for key, count in ((GPU, gpus), (EFA, efa)) if count}
     labels = dict(labels) | ({"node.kubernetes.io/instance-type": type} if type else {})
     return {
@@ -14,8 +20,8 @@ def node(name, type="p5.48xlarge", gpus=8, efa=32, labels=(), ready="True", **sp
         "spec": spec,
         "status": {
             "allocatable": allocatable,
-            "capacity": allocatable,
-            "conditions": [{"type": "Ready", "status": ready, "message": "Kubelet stopped"}],
+            "capacity": dict(allocatable),
+            "conditions": [condition | {"lastTransitionTime": became}],
         },
     }
 

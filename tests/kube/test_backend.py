@@ -3,7 +3,7 @@
 import re
 import threading
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
@@ -12,7 +12,7 @@ from efalaunch.backends import kubernetes
 from efalaunch.errors import UsageError
 from efalaunch.jobs.job import JobOutcome
 from efalaunch.kube import pods
-from efalaunch.kube.nodes import GPU
+from efalaunch.kube.nodes import GPU, HYPERPOD_HEALTH
 from efalaunch.model.progress import Progress
 from efalaunch.model.remote import Outcome
 from tests.acceptance import memory
@@ -132,6 +132,23 @@ def test_among_48_nodes_each_fault_is_blamed_on_its_own_node(build):
     assert (api.calls, api.ours) == (few.calls, [])
 
 
+def test_hyperpod_is_asked_to_destroy_only_a_node_that_needs_replacing(build):
+    cluster, api = build(6)
+    hyperpod = partial(objects.node, type="ml.p5.48xlarge")
+    api.nodes = {name: hyperpod(name) for name in api.nodes}
+    api.nodes["node-0"] = hyperpod("node-0", efa=0)
+    cluster[1].edit("log", "Using network Libfabric", "Using network Socket")
+    pending = {HYPERPOD_HEALTH: "UnschedulablePendingReboot"}
+    api.nodes["node-2"] = hyperpod("node-2", gpus=7, labels=pending)
+    tested = verify(cluster, level="quick")
+    assert tested.nodes("bad") == [0, 1, 2]
+    assert [step for step in tested.record.next_steps if step.startswith("kubectl")] == [
+        f"kubectl label node node-0 {HYPERPOD_HEALTH}=UnschedulablePendingReboot --overwrite "
+        "--context prod",
+        "kubectl cordon node-1 --context prod",
+    ]
+
+
 def test_a_run_without_proof_in_nccl_s_logs_does_not_pass(build):
     cluster, _ = build(2)
     for machine in cluster:
@@ -172,7 +189,9 @@ def test_short_nodes_are_blamed_although_no_other_could_be_tested(build):
 def test_a_node_whose_pod_does_not_start_is_unproven_and_the_rest_are_tested(build):
     cluster, api = build(4)
     api.statuses["node-2"] = {"phase": "Failed", "reason": "UnexpectedAdmissionError"}
-    api.statuses["node-1"] = RUNNING | {"containerStatuses": [{"imageID": "sha256:0ld"}]}
+    api.statuses["node-1"] = RUNNING | {
+        "containerStatuses": [{"name": "test", "imageID": "sha256:0ld"}]
+    }
     cluster[3].answers["equip"] = Outcome(1, stderr="/tmp cannot be written\n")
     api.limits = {"cpu": "500m"}
     tested = verify(cluster, level="quick")

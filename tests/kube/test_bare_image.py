@@ -1,16 +1,21 @@
 """Where the image has no awk, grep or gzip, Python has to give what they would."""
 
 import gzip
+import os
 import subprocess
+import sys
+
+import pytest
 
 from efalaunch.checks import confined
 from efalaunch.checks.catalog import efa, host, nvlink, sampler, settings, software
 from efalaunch.checks.load import after_script
 from efalaunch.checks.probe import parse_probe
 from efalaunch.checks.readings import Answers
-from efalaunch.jobs.pods import PodWorkspace
+from efalaunch.jobs.pods import Pod, PodLauncher, PodWorkspace
 from efalaunch.jobs.workspace import Workspace
-from efalaunch.kube.manifest import HEARTBEAT, ORPHAN_SECONDS, pod_for
+from efalaunch.kube import image
+from efalaunch.kube.manifest import HEARTBEAT, ORPHAN_SECONDS, TOOLS, pod_for
 from efalaunch.kube.nodes import read_nodes
 from tests.checks.node import Node, brief
 from tests.kube import objects
@@ -64,6 +69,50 @@ def test_what_a_pod_is_not_shown_is_listed_and_is_no_gap(tmp_path):
         "the traffic on each EFA device.",
         "EFA's error counters.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("uptime", "id"), [("90.5 1", "fabric-manager-starting"), ("9000.5 1", "fabric-manager")]
+)
+def test_a_fabric_that_is_not_ready_is_a_fault_unless_the_node_is_booting(tmp_path, uptime, id):
+    node = PodNode(tmp_path)
+    node.change("fabric", "Completed", "In Progress")
+    node.write("proc/uptime", uptime)
+    facts = parse_probe(node.run(confined.probe_script()))
+    assert id in [finding.id for finding in confined.judge_nodes({"a": facts}, node.hardware)]
+    assert facts.still_starting(node.hardware) == id.endswith("starting")
+
+
+@pytest.mark.parametrize(("user", "warned"), [("root", False), ("ray", True)])
+def test_a_limit_on_locked_memory_binds_all_but_root(tmp_path, user, warned):
+    node = PodNode(tmp_path, "p5.4xlarge")
+    node.env["USER"] = user
+    node.write("proc/self/limits", "Max locked memory  8388608  8388608  bytes\n")
+    facts = {"a": parse_probe(node.run(confined.probe_script()))}
+    assert ("memlock:warning" in brief(confined.judge_nodes(facts, node.hardware))) == warned
+
+
+def test_scripts_find_the_cuda_of_pytorch_s_environment_and_ranks_get_no_help(tmp_path):
+    runtime = tmp_path / "my env/nvidia/cuda_runtime/lib"
+    for file in (runtime / "libcudart.so.12", tmp_path / "my env/torch/__init__.py"):
+        file.parent.mkdir(parents=True)
+        file.touch()
+    environment = {"PATH": os.environ["PATH"], "LD_LIBRARY_PATH": "/image"}
+    environment |= {"PYTHONPATH": str(tmp_path / "my env")}
+
+    def sh(script):
+        return subprocess.check_output(["sh", "-c", script], env=environment, text=True)
+
+    printed = sh(image.equip_script(sys.executable).replace(TOOLS, f"{tmp_path}/tools"))
+    pod = Pod("10.0.0.1", *image.read_equipment(printed))
+    assert pod.python == sys.executable
+    launcher = PodLauncher(None, {}, {"a": pod}, {})
+    jobs = (
+        launcher.script("compute", "a", "# a title\nprintenv LD_LIBRARY_PATH", 60),
+        launcher.program("ranks", "a", ["printenv", "LD_LIBRARY_PATH"], 60, ()),
+    )
+    paths = [sh(job._command.files["script.sh"]) for job in jobs]
+    assert paths == [f"/image:{runtime}\n", "/image\n"]
 
 
 def test_a_pod_outlives_its_last_heartbeat_by_the_stated_time(tmp_path):

@@ -1,20 +1,15 @@
 """Which nodes get a pod, what the pod asks for, and how long to wait for it."""
 
+import time
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from efalaunch.errors import UsageError
-from efalaunch.kube.manifest import pod_for
-from efalaunch.kube.nodes import (
-    EFA,
-    GPU,
-    HYPERPOD_HEALTH,
-    USUAL_TAINTS,
-    choose,
-    quantity,
-    read_nodes,
-)
+from efalaunch.kube.choice import USUAL_TAINTS, choose
+from efalaunch.kube.manifest import hostnames, pod_for
+from efalaunch.kube.nodes import EFA, GPU, HYPERPOD_HEALTH, read_nodes
 from efalaunch.kube.startup import PATIENCE, PULL_PATIENCE, Startup, Status, status_of
 from efalaunch.model.options import TargetOptions
 from tests.kube.objects import node, pod
@@ -26,17 +21,6 @@ def chosen(nodes, pods=(), selector=None, type=None, tolerated=USUAL_TAINTS):
 
 def taint(key, effect="NoSchedule"):
     return {"taints": [{"key": key, "effect": effect}]}
-
-
-@pytest.mark.parametrize(
-    ("text", "amount"),
-    [
-        *(("8", 8), ("5120Mi", 5120 << 20), ("2Ki", 2048), ("1k", 1000), ("1.5G", 1_500_000_000)),
-        *(("12e6", 12_000_000), ("1E", 10**18), ("2500m", 2), ("1Ti", 1 << 40)),
-    ],
-)
-def test_quantities(text, amount):
-    assert quantity(text) == amount
 
 
 def test_a_hyperpod_node_s_type_topology_and_instance():
@@ -56,6 +40,11 @@ def test_a_hyperpod_node_s_type_topology_and_instance():
         ({"efa": 31}, "efa-missing", "31 of 32 EFA devices"),
         ({"gpus": 0, "efa": 0}, "gpu-missing", "0 of 8"),
         ({"gpus": 0, "ready": "Unknown"}, "node-unavailable", "not ready"),
+        ({"gpus": 0, "since": time.time() + 3600}, "node-unavailable", "in a few minutes"),
+        ({"gpus": 0, "efa": 31, "since": time.time() + 3600}, "efa-missing", "31 of 32"),
+        ({"gpus": 0, "unschedulable": True}, "node-unavailable", "cordoned"),
+        ({"gpus": 7, "unschedulable": True}, "gpu-missing", "7 of 8"),
+        ({"efa": 0, **taint("team")}, "node-unavailable", "--tolerate team"),
         ({"unschedulable": True}, "node-unavailable", "cordoned"),
         ({"labels": {HYPERPOD_HEALTH: "Unschedulable"}}, "node-unavailable", "HyperPod"),
         (taint("team"), "node-unavailable", "--tolerate team"),
@@ -67,6 +56,47 @@ def test_a_node_that_gets_no_pod(differences, id, words):
     assert (name, why.id, why.nodes) == ("c", id, ("c",))
     assert words in why.summary + why.remedy
     assert why.blames == id.endswith("-missing") != why.unproven
+
+
+def test_only_a_device_that_is_not_there_at_all_calls_for_another_node():
+    nodes = [node("absent", gpus=7), node("no-plugin", efa=0), node("xid", gpus=7), node("whole")]
+    nodes[2]["status"]["capacity"][GPU] = "8"
+    actions = {name: why.action for name, why in chosen(nodes).unavailable.items()}
+    assert actions == {"absent": "replace", "no-plugin": "reboot", "xid": "reboot"}
+
+
+@pytest.mark.parametrize("part", ["nvidia.com/mig-1g.10gb", "nvidia.com/gpu.shared"])
+def test_gpus_that_are_split_or_shared_are_not_missing(part):
+    split, whole_again = node("a", gpus=6), node("b")
+    split["status"]["allocatable"][part] = "14"
+    whole_again["status"]["allocatable"][part] = "0"
+    (why,) = chosen([split, whole_again]).unavailable.values()
+    assert (why.nodes, why.blames, why.evidence) == (("a",), False, (part,))
+
+
+def test_a_fault_that_eks_s_agent_reports_keeps_a_node_from_passing():
+    nodes = [node("a"), node("b")]
+    for each, state in zip(nodes, ("True", "False"), strict=True):
+        each["status"]["conditions"] += [
+            {"type": "AcceleratedHardwareReady", "status": state, "reason": "NvidiaXID79Error"},
+            {"type": "MemoryPressure", "status": "False"},
+        ]
+    (why,) = chosen(nodes).unavailable.values()
+    assert (why.nodes, why.unproven) == (("b",), True)
+    assert why.evidence == ("AcceleratedHardwareReady: NvidiaXID79Error",)
+
+
+def test_a_killed_run_s_pod_comes_with_the_command_that_removes_it():
+    left = pod("efalaunch-0a1b2c3d-17", "a", {GPU: "8"})
+    (why,) = chosen([node("a")], [left]).unavailable.values()
+    assert "--namespace efalaunch --selector efalaunch/run=0a1b2c3d`" in why.remedy
+
+
+def test_the_pod_asks_only_for_cpus_that_are_free():
+    pods = [pod("etl", "a", {"cpu": "181"}), pod("etl", "b", {"cpu": "191"})]
+    pods += [pod(f"agent-{n}", "a", {"cpu": "250m"}) for n in range(20)]
+    choice = chosen(map(node, "ab"), pods)
+    assert ([n.requests.get("cpu") for n in choice.nodes], choice.unavailable) == ([2, None], {})
 
 
 def test_usual_tolerated_and_soft_taints_are_no_obstacle():
@@ -137,11 +167,19 @@ def test_the_pod_takes_every_device_and_one_capability():
     limits = {GPU: "8", EFA: "32", "hugepages-2Mi": str(5120 << 20)}
     assert container["resources"] == {
         "limits": limits,
-        "requests": limits | {"memory": str(8 << 30)},
+        "requests": limits | {"memory": str(8 << 30), "cpu": "16"},
     }
     assert container["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["IPC_LOCK"]}
     assert spec["activeDeadlineSeconds"] == 100
-    assert not [key for key in spec if key.startswith("host")]
+    assert not [key for key in spec if key.startswith("host") and key != "hostname"]
+
+
+def test_pods_take_their_nodes_names_if_those_tell_them_apart():
+    assert hostnames(["ip-10-0-3-7.ec2.internal", "i-0abc"]) == {
+        "ip-10-0-3-7.ec2.internal": "ip-10-0-3-7",
+        "i-0abc": "i-0abc",
+    }
+    assert hostnames(["gpu.rack-1", "gpu.rack-2"]) == hostnames(["a", "b" * 64]) == {}
 
 
 def status(**fields):
@@ -168,7 +206,7 @@ def test_a_failed_pull_gets_longer_where_other_nodes_have_the_image():
     assert startup.seconds_left(20) == 12 + PATIENCE - 20
     assert "429" in startup.statuses["a"].said
     assert startup.update("b", Status("running"), 25)
-    assert startup.seconds_left(25) == 10 + PULL_PATIENCE - 25
+    assert startup.seconds_left(25) == PULL_PATIENCE
     assert startup.update("a", Status("running"), 40)
     assert startup.seconds_left(40) == 0
 

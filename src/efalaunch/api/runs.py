@@ -129,7 +129,7 @@ def finish(
     judgement = Judgement(evidence, journal.raw)
     bad = [name for name in evidence.nodes if name in judgement.bad]
     running = evidence.cluster_state in (None, "running")
-    causes = {name: judgement.against(name)[0].id for name in bad}
+    causes = {name: judgement.against(name)[0] for name in bad}
     steps = backend.commands_for(causes) if causes and running else []
     if evidence.cluster and evidence.cluster_state in ("running", "leftovers"):
         command = (aws or AwsOptions()).command

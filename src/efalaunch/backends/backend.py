@@ -73,8 +73,8 @@ class Backend(ABC):
         """Take these nodes out of the cluster for good."""
         raise UsageError("These nodes are not ours to remove.")
 
-    def commands_for(self, causes: Mapping[str, str]) -> list[str]:
-        """What to run about the bad nodes, each of which comes with the id of its finding."""
+    def commands_for(self, causes: Mapping[str, Finding]) -> list[str]:
+        """What to run about the bad nodes, each of which comes with its chief finding."""
         return []
 
     def keep_verdicts(self, record: RunRecord, looked_for: LookedFor) -> Sequence[Finding]:

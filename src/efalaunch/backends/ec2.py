@@ -116,7 +116,7 @@ class Ec2Backend(Backend):
     def context(self) -> dict[str, str]:
         return describe_context(self._aws, self.cluster)
 
-    def commands_for(self, causes: Mapping[str, str]) -> list[str]:
+    def commands_for(self, causes: Mapping[str, Finding]) -> list[str]:
         numbers = ",".join(re.sub(r"^node-(?=\d+$)", "", name) for name in causes)
         return [self._aws.options.command("replace", self.cluster.name, "--node", numbers)]
 

@@ -10,9 +10,10 @@ from efalaunch.errors import UsageError
 from efalaunch.jobs.launcher import Launcher
 from efalaunch.jobs.pods import Pod, PodLauncher
 from efalaunch.kube import image
+from efalaunch.kube.choice import USUAL_TAINTS, choose, left_alone
 from efalaunch.kube.client import Client
 from efalaunch.kube.kubeconfig import Kubeconfig
-from efalaunch.kube.nodes import HYPERPOD_HEALTH, USUAL_TAINTS, choose, left_alone
+from efalaunch.kube.nodes import HYPERPOD_HEALTH
 from efalaunch.kube.pods import Pods, list_nodes
 from efalaunch.kube.startup import Status
 from efalaunch.model.cluster import Node
@@ -28,8 +29,11 @@ from efalaunch.util.text import name_list, plural
 #: A training image of 20 GB, pulled by every node at once, can take most of this.
 START_SECONDS = 1200
 
-#: Faults that a restart clears. HyperPod's replacement destroys the node's volumes.
-_REBOOT_CLEARS = ("ranks-stuck", "fabric-manager", "gpu-mig")
+#: By a finding's action. A replacement destroys the node's volumes, so it is never a guess.
+_HYPERPOD_STEPS = {
+    "replace": "UnschedulablePendingReplacement",
+    "reboot": "UnschedulablePendingReboot",
+}
 _PLACE = {"region": "topology.kubernetes.io/region", "zone": "topology.kubernetes.io/zone"}
 _PLACE["zone_id"] = "topology.k8s.aws/zone-id"
 _UNFIT_IMAGE = (
@@ -89,8 +93,8 @@ class KubernetesBackend(Backend):
         )
         for node, outcome in outcomes.items():
             if outcome.ok:
-                path = outcome.stdout.strip().rpartition("\n")[2]
-                self._ready[node] = Pod(self._running[node].address, path)
+                address = self._running[node].address
+                self._ready[node] = Pod(address, *image.read_equipment(outcome.stdout))
             else:
                 remedy = self.remedies.unreachable if outcome.trouble else _UNFIT_IMAGE
                 failures[node] = (outcome.reason.rstrip("."), remedy)
@@ -144,14 +148,16 @@ class KubernetesBackend(Backend):
             )
         return found
 
-    def commands_for(self, causes: Mapping[str, str]) -> list[str]:
+    def commands_for(self, causes: Mapping[str, Finding]) -> list[str]:
         commands = []
         for name, cause in causes.items():
-            if self._nodes[name].hyperpod:
-                step = "Reboot" if cause in _REBOOT_CLEARS else "Replacement"
-                label = f"{HYPERPOD_HEALTH}=UnschedulablePending{step}"
+            node = self._nodes[name]
+            if node.labels.get(HYPERPOD_HEALTH) in _HYPERPOD_STEPS.values():
+                continue
+            if node.hyperpod and (step := _HYPERPOD_STEPS.get(cause.action or "")):
+                label = f"{HYPERPOD_HEALTH}={step}"
                 commands.append(self._kubectl("label", "node", name, label, "--overwrite"))
-            elif not self._nodes[name].cordoned:
+            elif not node.cordoned:
                 commands.append(self._kubectl("cordon", name))
         return commands
 

@@ -82,12 +82,12 @@ class SlurmBackend(Backend):
         )
         return [finding] if self._skipped else []
 
-    def commands_for(self, causes: Mapping[str, str]) -> list[str]:
+    def commands_for(self, causes: Mapping[str, Finding]) -> list[str]:
         # sudo has a PATH of its own, which need not hold Slurm's folder.
         scontrol = shlex.quote(str(Path(locate("sinfo")).with_name("scontrol")))
         return [
             f"sudo {scontrol} update NodeName={name} State=DRAIN "
-            f"Reason={shlex.quote(f'efalaunch: {cause}')}"
+            f"Reason={shlex.quote(f'efalaunch: {cause.id}')}"
             for name, cause in causes.items()
         ]
 

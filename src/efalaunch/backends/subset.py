@@ -45,7 +45,7 @@ class Subset(Backend):
     def advisories(self) -> Sequence[Finding]:
         return self.whole.advisories()
 
-    def commands_for(self, causes: Mapping[str, str]) -> list[str]:
+    def commands_for(self, causes: Mapping[str, Finding]) -> list[str]:
         return self.whole.commands_for(causes)
 
     def keep_verdicts(self, record: RunRecord, looked_for: LookedFor) -> Sequence[Finding]:

@@ -38,20 +38,27 @@ from efalaunch.util.text import name_list
 NOT_MADE = "check-not-made"
 
 _PYTHON = 'exec python3 -IS -c "$EFALAUNCH_READINGS" "$R"'
-_FABRIC = smi.query("index", "fabric.state", "fabric.status")
+# An image's systemctl knows nothing of the node's services. A node that is booting is probed again.
+_FABRIC = f"""
+gpus=$({smi.query("index", "fabric.state", "fabric.status")} 2>/dev/null)
+printf '%s\\n' "$gpus"
+read -r uptime rest <"$R/proc/uptime"
+case $gpus in *'In Progress'*|*'Not Started'*)
+  [ "${{uptime%.*}}" -ge {nvlink.BOOT_SECONDS} ] || echo booting ;;
+esac
+"""
 _COMMANDS: dict[Reading[Any], str] = {
     efa.DEVICES: f"{_PYTHON} devices {' '.join(efa.COUNTERS)}",
     settings.SETTINGS: f"{_PYTHON} settings",
     sampler.SAMPLES: f"{sampler.STOP}{_PYTHON} samples {sampler.BUSY}",
-    # An image's systemctl knows nothing of the node's services.
-    nvlink.FABRIC: f"{_FABRIC} 2>/dev/null; exit 0",
+    nvlink.FABRIC: _FABRIC,
     **dict.fromkeys((xid.KERNEL_LOG, clock.TRACKING, network.NETWORK), "exit 127"),
     software.MPI_VERSION: "exit 127",
 }
 _LOAD_READINGS = readings_of(LOAD_CHECKS)
 
-#: What a container cannot see. IPC_LOCK lifts its own limit on locked memory.
-_HIDDEN = (xid.XIDS, xid.NEW_XIDS, clock.CLOCK, host.MEMLOCK, network.INTERFACE)
+#: What a container cannot see.
+_HIDDEN = (xid.XIDS, xid.NEW_XIDS, clock.CLOCK, network.INTERFACE)
 #: The other versions are those of the image.
 _THE_NODE_S = ("driver", "kernel", "vbios", "efa_driver")
 
@@ -123,7 +130,16 @@ def _judge_drift(node: Subject) -> Iterator[Finding]:
         raise UnknownError("nvidia-smi gave no driver version")
 
 
+def _judge_memlock(node: Subject) -> Iterator[Finding]:
+    """IPC_LOCK lifts the limit, but a container's capabilities only reach root."""
+    if node.probe[host.HOST].user not in ("root", "0"):
+        remedy = "Run the image as root, or set LimitMEMLOCK=infinity for the nodes' containerd."
+        yield from (replace(finding, remedy=remedy) for finding in host.MEMLOCK.judge(node))
+
+
 def _confine(check: Check) -> Check:
+    if check is host.MEMLOCK:
+        return replace(check, judge=_judge_memlock)
     if check is efa.PROVIDER:
         why = "the image has no fi_info that answers"
         return _unless(check, lambda node: node.probe.get(efa.DOMAINS) is None, why)

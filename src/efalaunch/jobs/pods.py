@@ -1,7 +1,7 @@
 """Jobs on nodes whose shell is already inside the training image, with no MPI, awk or gzip."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib import resources
 from typing import NamedTuple
@@ -24,10 +24,17 @@ class Pod(NamedTuple):
 
     address: str
     python: str
+    #: Where that PyTorch keeps CUDA's libraries, as a search path. It may be in any environment.
+    cuda: str = ""
 
 
 class PodWorkspace(Workspace):
     """Packs the logs with Python."""
+
+    def clear(self, node: str) -> str:
+        """Whatever cannot be cleared goes with the pod."""
+        super().clear(node)
+        return ""
 
     def gather_script(self, job_ids: list[str], marker: str) -> str:
         program = resources.files(__package__).joinpath("gather.py.txt").read_text()
@@ -50,6 +57,20 @@ class PodLauncher(Launcher):
 
     def lacks(self, tools: Toolchain) -> list[str]:
         return [] if tools.gpus else ["an NVIDIA GPU"]
+
+    def script(self, id: str, node: str, script: str, timeout: float) -> Handle:
+        """It can find cuBLAS, which the compute test needs."""
+        if cuda := self._pods[node].cuda:
+            title, _, body = script.partition("\n")
+            path = f"${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}{shlex.quote(cuda)}"
+            script = f"{title}\nLD_LIBRARY_PATH={path}; export LD_LIBRARY_PATH\n{body}"
+        return super().script(id, node, script, timeout)
+
+    def program(
+        self, id: str, node: str, argv: Sequence[str], timeout: float, step_flags: Sequence[str]
+    ) -> Handle:
+        """Ranks get no help in finding libraries, so that they load what training would."""
+        return super().script(id, node, f"# run {id}\nexec {shlex.join(argv)} 2>&1\n", timeout)
 
     def ranks(self, job: Job) -> Handle:
         pods = self._pods

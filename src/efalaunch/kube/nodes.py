@@ -1,41 +1,36 @@
-"""What Kubernetes says of its nodes, and which of them can be tested. It makes no call."""
+"""What Kubernetes says of its nodes, and what the pods on them leave free. It makes no call."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
+from kubernetes.utils.quantity import parse_quantity
+
 from efalaunch.model.cluster import Node
-from efalaunch.model.findings import Finding
-from efalaunch.model.hardware import KNOWN_HARDWARE
-from efalaunch.model.options import MAX_NODES, require
-from efalaunch.util.text import name_list, natural_key
+from efalaunch.util.text import natural_key
 
 GPU, EFA = "nvidia.com/gpu", "vpc.amazonaws.com/efa"
-HUGE_PAGES, MEMORY, PODS = "hugepages-2Mi", "memory", "pods"
+HUGE_PAGES, MEMORY, CPU, PODS = "hugepages-2Mi", "memory", "cpu", "pods"
+TYPE = "node.kubernetes.io/instance-type"
 HYPERPOD_HEALTH = "sagemaker.amazonaws.com/node-health-status"
-#: The taints that keep other work off GPU nodes.
-USUAL_TAINTS = (GPU, EFA, "aws.amazon.com/efa")
+#: Seconds for which a node that has become ready may still be starting its device plugins.
+PLUGIN_SECONDS = 600
 
-_TYPE = "node.kubernetes.io/instance-type"
 _LAYERS = tuple(f"topology.k8s.aws/network-node-layer-{number}" for number in (1, 2, 3, 4))
+#: What NVIDIA's plugin advertises in the place of GPUs that it splits by MIG, or shares.
+_PART_OF_A_GPU = re.compile(r"nvidia\.com/(mig-.+|gpu\.shared)")
+#: The conditions of EKS's node monitoring agent, which reads the kernel's log as a pod cannot.
+_MONITORED = (
+    *("AcceleratedHardwareReady", "NetworkingReady", "KernelReady"),
+    *("StorageReady", "ContainerRuntimeReady"),
+)
 _MOST_HUGE_PAGES, _MOST_MEMORY = 5120 << 20, 8 << 30
-_DEVICES = {
-    GPU: ("gpu-missing", "GPUs", "NVIDIA's device plugin"),
-    EFA: ("efa-missing", "EFA devices", "AWS's EFA device plugin"),
-}
-_QUANTITY = re.compile(r"([+-]?[0-9.]+(?:[eE][+-]?[0-9]+)?)([numkKMGTPE]?)(i?)")
-
-
-def quantity(text: object) -> int:
-    """A Kubernetes quantity, such as 5120Mi or 1e3, rounded down."""
-    found = _QUANTITY.fullmatch(str(text))
-    if not found:
-        return 0
-    power = "num_kMGTPE".index(found[2].replace("K", "k") or "_") - 3
-    return int(Decimal(found[1]) * Decimal(1024 if found[3] else 1000) ** power)
+#: A rank and its NCCL proxy thread both spin. With no request, any other pod could starve them.
+_CPUS_PER_GPU = 2
 
 
 @dataclass(frozen=True)
@@ -44,13 +39,20 @@ class KubeNode:
 
     node: Node
     labels: Mapping[str, str]
+    #: Unlike `allocatable`, it includes the devices that their plugin holds to be unhealthy.
+    capacity: Mapping[str, int]
     allocatable: Mapping[str, int]
     free: Mapping[str, int]
+    #: The resources that are parts of its GPUs.
+    gpu_parts: tuple[str, ...]
     #: The pods that hold GPUs or EFA devices, as namespace/name.
     holders: tuple[str, ...]
     cordoned: bool
     #: Why it is not ready; "" if it is.
     unready: str
+    just_ready: bool
+    #: The faults that EKS's node monitoring agent reports.
+    reported: tuple[str, ...]
     #: The keys of the taints that keep pods off it.
     taints: tuple[str, ...]
 
@@ -62,50 +64,54 @@ class KubeNode:
     @property
     def type(self) -> str:
         """Its EC2 instance type; "" if it has no label for that."""
-        return self.labels.get(_TYPE, "").removeprefix("ml.")
+        return self.labels.get(TYPE, "").removeprefix("ml.")
 
     @property
     def hyperpod(self) -> bool:
         """Whether SageMaker HyperPod manages it."""
-        return HYPERPOD_HEALTH in self.labels or self.labels.get(_TYPE, "").startswith("ml.")
+        return HYPERPOD_HEALTH in self.labels or self.labels.get(TYPE, "").startswith("ml.")
 
     @property
     def requests(self) -> dict[str, int]:
-        """What our pod asks for: every device, and the memory that it can have."""
+        """What our pod asks for: every device, and the memory and CPUs that it can have."""
         wanted = {
             GPU: self.allocatable[GPU],
             EFA: self.allocatable[EFA],
-            HUGE_PAGES: min(_MOST_HUGE_PAGES, max(0, self.free[HUGE_PAGES])) >> 21 << 21,
+            HUGE_PAGES: min(_MOST_HUGE_PAGES, self.free[HUGE_PAGES]) >> 21 << 21,
             MEMORY: min(_MOST_MEMORY, self.allocatable[MEMORY] // 8),
+            CPU: min(_CPUS_PER_GPU * self.allocatable[GPU], self.free[CPU] // 2),
         }
-        return {name: amount for name, amount in wanted.items() if amount}
+        return {name: amount for name, amount in wanted.items() if amount > 0}
 
 
-def read_nodes(nodes: Iterable[Any], pods: Iterable[Any]) -> list[KubeNode]:
+def read_nodes(
+    nodes: Iterable[Any], pods: Iterable[Any], now: datetime | None = None
+) -> list[KubeNode]:
     """From the API's nodes, and its pods that have not ended."""
-    by_node = defaultdict(list)
+    by_node, now = defaultdict(list), now or datetime.now(UTC)
     for pod in pods:
         by_node[pod["spec"].get("nodeName")].append(pod)
-    found = (_read_node(node, by_node[node["metadata"]["name"]]) for node in nodes)
+    found = (_read_node(node, by_node[node["metadata"]["name"]], now) for node in nodes)
     return sorted(found, key=lambda each: natural_key(each.name))
 
 
-def _read_node(node: Any, pods: Sequence[Any]) -> KubeNode:
+def _read_node(node: Any, pods: Sequence[Any], now: datetime) -> KubeNode:
     name, labels = node["metadata"]["name"], node["metadata"].get("labels", {})
     spec, status = node.get("spec", {}), node.get("status", {})
-    allocatable = {
-        key: quantity(status.get("allocatable", {}).get(key, 0))
-        for key in (GPU, EFA, HUGE_PAGES, MEMORY, PODS)
-    }
+    offered = status.get("allocatable", {})
+    allocatable = {key: _amount(offered, key) for key in (GPU, EFA, HUGE_PAGES, MEMORY, CPU, PODS)}
+    parts = tuple(key for key in offered if _PART_OF_A_GPU.fullmatch(key) and _amount(offered, key))
     free, holders = dict(allocatable), []
     for pod in pods:
-        held = {key: _requested(pod["spec"], key) for key in allocatable} | {PODS: 1}
+        held = {key: _requested(pod["spec"], key) for key in free} | {PODS: Decimal(1)}
         free = {key: free[key] - held[key] for key in free}
         if held[GPU] or held[EFA]:
             holders.append(f"{pod['metadata']['namespace']}/{pod['metadata']['name']}")
     addresses = (a["address"] for a in status.get("addresses", ()) if a["type"] == "InternalIP")
     instance = re.search(r"\bi-[0-9a-f]{8,17}$", spec.get("providerID", ""))
-    ready: Any = next((c for c in status.get("conditions", ()) if c["type"] == "Ready"), {})
+    conditions = {each["type"]: each for each in status.get("conditions", ())}
+    ready = conditions.get("Ready", {})
+    since = ready.get("lastTransitionTime")
     return KubeNode(
         node=Node(
             name,
@@ -114,123 +120,37 @@ def _read_node(node: Any, pods: Sequence[Any]) -> KubeNode:
             topology=tuple(labels[layer] for layer in _LAYERS if layer in labels),
         ),
         labels=labels,
-        allocatable=allocatable,
-        free=free,
+        capacity={key: int(_amount(status.get("capacity", {}), key)) for key in (GPU, EFA)},
+        allocatable={key: int(amount) for key, amount in allocatable.items()},
+        free={key: int(amount) for key, amount in free.items()},
+        gpu_parts=parts,
         holders=tuple(holders),
         cordoned=bool(spec.get("unschedulable")),
         unready="" if ready.get("status") == "True" else ready.get("message") or "no status",
+        just_ready=bool(since)
+        and (now - datetime.fromisoformat(since)).total_seconds() < PLUGIN_SECONDS,
+        reported=tuple(
+            ": ".join(filter(None, (kind, each.get("reason"), each.get("message"))))
+            for kind, each in conditions.items()
+            if kind in _MONITORED and each["status"] == "False"
+        ),
         taints=tuple(t["key"] for t in spec.get("taints", ()) if t["effect"] != "PreferNoSchedule"),
     )
 
 
-def _requested(spec: Any, key: str) -> int:
+def _requested(spec: Any, key: str) -> Decimal:
     """As the scheduler counts: sidecars add up, and other init containers run one at a time."""
-    running = peak = 0
+    running = peak = Decimal(0)
     for container in spec.get("initContainers", ()):
         peak = max(peak, running + (amount := _own_request(container, key)))
         running += amount if container.get("restartPolicy") == "Always" else 0
     running += sum(_own_request(container, key) for container in spec["containers"])
-    overhead = quantity(spec.get("overhead", {}).get(key, 0))
-    return max(running, peak, _own_request(spec, key)) + overhead
+    return max(running, peak, _own_request(spec, key)) + _amount(spec.get("overhead", {}), key)
 
 
-def _own_request(holder: Any, key: str) -> int:
-    return quantity(holder.get("resources", {}).get("requests", {}).get(key, 0))
+def _own_request(holder: Any, key: str) -> Decimal:
+    return _amount(holder.get("resources", {}).get("requests", {}), key)
 
 
-@dataclass(frozen=True)
-class Choice:
-    """The nodes that a pass has to cover."""
-
-    nodes: tuple[KubeNode, ...]
-    #: The type that they are held to; "" if it is not known.
-    type: str
-    #: Those that get no pod, each with the reason.
-    unavailable: Mapping[str, Finding]
-
-
-def choose(
-    nodes: Sequence[KubeNode], selector: str | None, type: str | None, tolerated: Collection[str]
-) -> Choice:
-    """Without a selector, the nodes that have GPUs and EFA, or whose type should have."""
-    equipped = [node for node in nodes if node.allocatable[GPU] and node.allocatable[EFA]]
-    if not selector:
-        # Many clusters also run small GPU types, on which nobody meant to have EFA.
-        kinds = {node.type for node in equipped} or KNOWN_HARDWARE.keys()
-        nodes = [node for node in nodes if node.type in kinds and (node.type or node in equipped)]
-    require(
-        nodes,
-        f"No node matches --selector {selector}." if selector else "No node has GPUs and EFA.",
-        f"See `kubectl get nodes -L {_TYPE}`, and check --context and --selector.",
-    )
-    require(
-        len(nodes) <= MAX_NODES,
-        f"{len(nodes):,} nodes are over the limit of {MAX_NODES:,}.",
-        "Pick some of them with --selector.",
-    )
-    for resource, (_, _, plugin) in _DEVICES.items():
-        require(
-            any(node.allocatable[resource] for node in nodes),
-            f"None of {name_list(node.name for node in nodes)} advertises {resource}.",
-            f"Install {plugin}. Devices from dynamic resource allocation cannot be claimed.",
-        )
-    type = type or Counter(node.type for node in equipped or nodes).most_common(1)[0][0]
-    if hardware := KNOWN_HARDWARE.get(type):
-        expected = {GPU: hardware.gpus, EFA: hardware.efa_devices}
-    else:
-        alike = [node for node in nodes if node.type == type]
-        expected = {key: max(1, *(node.allocatable[key] for node in alike)) for key in _DEVICES}
-    reasons = {node.name: _obstacle(node, type, expected, tolerated) for node in nodes}
-    return Choice(tuple(nodes), type, {name: why for name, why in reasons.items() if why})
-
-
-def _obstacle(
-    node: KubeNode, type: str, expected: Mapping[str, int], tolerated: Collection[str]
-) -> Finding | None:
-    if node.type not in (type, ""):
-        remedy = "Test each instance type on its own, with --selector."
-        return left_alone(node.name, "type-mismatch", f"it is a {node.type}, not a {type}", remedy)
-    again = "Test again when it takes pods."
-    if node.unready:
-        return left_alone(node.name, "node-unavailable", "it is not ready", again, [node.unready])
-    for resource, (id, noun, plugin) in _DEVICES.items():
-        if (count := node.allocatable[resource]) < expected[resource]:
-            return Finding(
-                id=id,
-                severity="error",
-                summary=f"The node advertises {count} of {expected[resource]} {noun}.",
-                remedy=f"Replace it, unless the log of {plugin} there shows another cause.",
-                nodes=(node.name,),
-                evidence=(f"allocatable {resource}: {count}",),
-                action="replace",
-                blames=True,
-            )
-    if node.cordoned:
-        return left_alone(node.name, "node-unavailable", "it is cordoned", again)
-    if (health := node.labels.get(HYPERPOD_HEALTH, "Schedulable")) != "Schedulable":
-        return left_alone(node.name, "node-unavailable", f"HyperPod has it as {health}", again)
-    if taints := [key for key in node.taints if key not in tolerated]:
-        remedy = f"To test it all the same, add --tolerate {taints[0]}."
-        return left_alone(node.name, "node-unavailable", f"it has the taint {taints[0]}", remedy)
-    again = "Test again when it is idle."
-    if node.holders:
-        why = "other pods hold its GPUs or EFA devices"
-        return left_alone(node.name, "gpus-busy", why, again, node.holders)
-    # The scheduler would make room by evicting pods of lower priority.
-    if node.free[MEMORY] < node.requests.get(MEMORY, 0) or node.free[PODS] < 1:
-        return left_alone(node.name, "node-unavailable", "it has no room for another pod", again)
-    return None
-
-
-def left_alone(node: str, id: str, why: str, remedy: str, evidence: Sequence[str] = ()) -> Finding:
-    """The finding for a node that was not tested, and is not blamed."""
-    return Finding(
-        id=id,
-        severity="warning",
-        summary=f"The node was not tested: {why}.",
-        remedy=remedy,
-        nodes=(node,),
-        evidence=tuple(evidence[:8]),
-        action="retest",
-        unproven=True,
-    )
+def _amount(resources: Mapping[str, str], key: str) -> Decimal:
+    return Decimal(parse_quantity(resources.get(key, 0)))

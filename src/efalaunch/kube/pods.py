@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from efalaunch.errors import AwsError, EfalaunchError
 from efalaunch.kube.client import WIDTH, Client
-from efalaunch.kube.manifest import HEARTBEAT, ORPHAN_SECONDS, OURS, RUN, pod_for
+from efalaunch.kube.manifest import HEARTBEAT, NAME, ORPHAN_SECONDS, OURS, RUN, hostnames, pod_for
 from efalaunch.kube.nodes import KubeNode, read_nodes
 from efalaunch.kube.shell import PodShell
 from efalaunch.kube.startup import PATIENCE, Startup, Status, status_of
@@ -41,7 +41,7 @@ class Pods:
         self._run = secrets.token_hex(4)
         #: Matches this run's pods.
         self.selector = f"{RUN}={self._run}"
-        self._names = {n.name: f"efalaunch-{self._run}-{index}" for index, n in enumerate(nodes)}
+        self._names = {n.name: f"{NAME}-{self._run}-{index}" for index, n in enumerate(nodes)}
         self._startup = Startup(self._names.values())
         self._created = False
         self._ending = threading.Event()
@@ -63,8 +63,11 @@ class Pods:
             self._client.delete_all(self._path, **ended)
         self.shell.check_permission(self._names[self._nodes[0].name])
 
+        hosts = hostnames(list(self._names))
+
         def create(node: KubeNode) -> None:
-            pod = pod_for(node, self._names[node.name], self._run, image, lifetime, tolerated)
+            name, host = self._names[node.name], hosts.get(node.name)
+            pod = pod_for(node, name, self._run, image, lifetime, tolerated, host)
             self._client.create(self._path, pod)
 
         _raise_file_limit(2 * len(self._nodes) + 256)

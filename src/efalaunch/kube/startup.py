@@ -4,9 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from efalaunch.kube.manifest import CONTAINER
+
 #: Seconds for which a pod may be stuck. The kubelet tries a pull again after 10, 30 and 70.
 PATIENCE = 20
-#: The same for a pull that works on other nodes, and so may only have been throttled.
+#: The same for a pull that works on other nodes, and so may only have been throttled. A pod shows
+#: its last failure for as long as the next pull takes, so this counts from the latest pod to run.
 PULL_PATIENCE = 300
 
 _PULLING = ("ErrImagePull", "ImagePullBackOff")
@@ -50,11 +53,12 @@ def status_of(pod: Any) -> Status:
         ended = (c["state"]["terminated"] for c in containers if "terminated" in c["state"])
         return Status("failed", _words(status) or _words(next(ended, {})) or "the pod ended")
     if status.get("phase") == "Running" and status.get("podIP"):
-        limits = pod["spec"]["containers"][0].get("resources", {}).get("limits", {})
+        # An admission webhook may have added containers.
+        limits = _ours(pod["spec"]["containers"]).get("resources", {}).get("limits", {})
         return Status(
             "running",
             address=status["podIP"],
-            image_id=" ".join(c.get("imageID", "") for c in status.get("containerStatuses", ())),
+            image_id=_ours(containers).get("imageID", ""),
             limits=tuple(f"{key}: {limits[key]}" for key in ("cpu", "memory") if key in limits),
         )
     for waiting in (c["state"]["waiting"] for c in containers if "waiting" in c["state"]):
@@ -67,6 +71,10 @@ def status_of(pod: Any) -> Status:
         if condition["type"] == "PodScheduled" and condition["status"] == "False":
             return Status("unscheduled", _words(condition))
     return Status("starting", "Pending")
+
+
+def _ours(containers: Iterable[Any]) -> Any:
+    return next((each for each in containers if each["name"] == CONTAINER), {})
 
 
 def _words(part: Any) -> str:
@@ -97,11 +105,12 @@ class Startup:
         states = {status.state for status in self.statuses.values()}
         if "starting" in states:
             return float("inf")
-        pull = PULL_PATIENCE if "running" in states else PATIENCE
-        patience = {"unscheduled": PATIENCE, "unpulled": pull}
-        ends = (
-            self._since[name] + patience[status.state]
-            for name, status in self.statuses.items()
-            if status.state in patience
-        )
+        latest: dict[State, float] = {}
+        for name, status in self.statuses.items():
+            latest[status.state] = max(self._since[name], latest.get(status.state, 0))
+        ends = [
+            latest[state] + PATIENCE for state in ("unscheduled", "unpulled") if state in latest
+        ]
+        if states >= {"unpulled", "running"}:
+            ends.append(max(latest["unpulled"], latest["running"]) + PULL_PATIENCE)
         return max(ends, default=now) - now
