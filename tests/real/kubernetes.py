@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import time
 from pathlib import Path
 
 from tests.checks.node import Node
@@ -203,6 +204,7 @@ class Cluster:
         audit = {"level": "Metadata", "users": ["system:serviceaccount:efalaunch:efalaunch"]}
         files = {
             "tokens": "admin,admin,1,system:masters\nnobody,nobody,2,nobody\n",
+            "namespace": "efalaunch",
             "node.sh": _NODE,
             "get-token": _GET_TOKEN,
             "spec.json": spec,
@@ -238,25 +240,34 @@ class Cluster:
 
     def wait_until_ready(self):
         def answers():
-            assert self._jail.poll() is None, "the jail has ended"
-            return (self.folder / "api.log").exists() and self.kubectl(
+            return (self.folder / "certs/apiserver.crt").exists() and self.kubectl(
                 "get", "--raw=/readyz", check=False
             )
 
-        wait_for(answers, "the API server", 600)
+        self.wait_for(answers, "the API server")
         (self.folder / "ready").touch()
         self.kubectl("apply", "--validate=false", "-f", ROLE)
         # This is the controller manager's work, and nothing else needs that.
         self.kubectl("create", "serviceaccount", "default")
         token = self.kubectl("create", "token", "efalaunch", "--duration=2h").strip()
+        (self.folder / "token").write_text(token)
         program = {"command": "./get-token", "env": [{"name": "TOKEN", "value": token}]}
         program["apiVersion"] = "client.authentication.k8s.io/v1beta1"
         self.kubeconfig("user", {"exec": program})
-        wait_for(lambda: self.kubectl("get", "nodes").count(" Ready") == len(NODES), "nodes", 600)
+        self.wait_for(lambda: self.kubectl("get", "nodes").count(" Ready") == len(NODES), "nodes")
         devices = {"nvidia.com/gpu": "1", "vpc.amazonaws.com/efa": "1"}
         status = json.dumps({"status": {"capacity": devices, "allocatable": devices}})
         self.kubectl("patch", "nodes", *NODES, "--subresource=status", "-p", status)
         self.kubectl("label", "nodes", "--all", f"node.kubernetes.io/instance-type={TYPE}")
+
+    def wait_for(self, condition, what):
+        """Each kubectl takes CPU from the cluster that it waits for, so this pauses between."""
+
+        def met():
+            assert self._jail.poll() is None, "the jail has ended"
+            return condition() or time.sleep(0.5)
+
+        return wait_for(met, what, 600)
 
     def inside(self, *argv):
         """A command line that runs in the jail's network, with this machine's files and user."""
@@ -279,15 +290,19 @@ class Cluster:
         assert done.returncode == 0 or not check, done.stderr
         return "" if done.returncode else done.stdout
 
+    def create(self, *items):
+        listed = {"kind": "List", "apiVersion": "v1", "items": items}
+        self.kubectl("create", "--validate=false", "-f-", input=listed)
+
     def pods(self):
         ours = "--selector=app.kubernetes.io/managed-by=efalaunch"
         return json.loads(self.kubectl("get", "pods", "-A", ours, "-o", "json"))["items"]
 
-    def python(self, *words, user="user"):
-        """Start this project's Python, with a kubeconfig."""
+    def python(self, *words):
+        """Start this project's Python, under the role."""
         return subprocess.Popen(
             self.inside(sys.executable, *words),
-            env=self.environment(user) | {"EFALAUNCH_STATE_DIR": str(self.folder / "state")},
+            env=self.environment("user") | {"EFALAUNCH_STATE_DIR": str(self.folder / "state")},
             cwd=self.folder,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

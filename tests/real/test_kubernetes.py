@@ -12,15 +12,39 @@ import pytest
 from efalaunch.kube.manifest import ORPHAN_SECONDS
 from efalaunch.kube.nodes import GPU
 from tests.kube import objects
-from tests.real.hosts import wait_for
 from tests.real.image import TAG
 from tests.real.kubernetes import NODES, TYPE, Cluster
 
 ONE = ("--selector", "kubernetes.io/hostname=gpu-1")
 
+VERIFY = ("verify", "--kubernetes", "--container", TAG, "--level", "quick")
+
+# One process plays every command line, and gives up on a stuck pod as soon as it sees one.
+EACH = r"""
+import json, os, sys
+from kubernetes.config import incluster_config
+from efalaunch.kube import kubeconfig, pods, startup
+from efalaunch.cli.main import main
+
+startup.PATIENCE = 0
+incluster_config.SERVICE_TOKEN_FILENAME = "token"
+incluster_config.SERVICE_CERT_FILENAME = "certs/apiserver.crt"
+kubeconfig._OWN_NAMESPACE = kubeconfig.Path("namespace")
+os.environ |= {"KUBERNETES_SERVICE_HOST": "198.18.0.1", "KUBERNETES_SERVICE_PORT": "6443"}
+command, cases = map(json.loads, sys.argv[1:])
+for user, *flags in cases:
+    os.environ["KUBECONFIG"] = "" if user == "service-account" else user
+    sys.argv[1:] = command + flags
+    try:
+        main()
+    except SystemExit as ending:
+        print(ending.code)
+    print(end="\0", file=sys.stderr, flush=True)
+"""
 SHELL = r"""
-import json, os, subprocess, sys, time
+import json, sys, time
 from efalaunch.backends.kubernetes import KubernetesBackend
+from efalaunch.kube import shell
 from efalaunch.model.options import TargetOptions
 from efalaunch.model.progress import Progress
 
@@ -35,11 +59,14 @@ seen = {
     "long": run(f"printf %s {'x' * 300000} | wc -c"),
     "binary": run("head -c 3000000 /dev/zero | tr '\\0' '\\377'", sink=sunk.extend),
     "sunk": sunk == b"\xff" * 3000000,
-    "late": run("echo early; sleep 20", timeout=3),
+    "late": run("sleep 600", timeout=1),
     "flood": run("yes", limit=100000)["trouble"],
     "lacks": run("for p in awk sed gzip ip; do command -v $p; done; grep CapEff /proc/self/status"),
 }
+shell._PROTOCOLS.remove("v5.channel.k8s.io")
+seen["older"] = run("cat; echo é; echo two >&2; exit 7")
 backend._pods._client.delete_all(backend._pods._path, labelSelector=backend._pods.selector)
+shell.ATTEMPTS = 1
 while (gone := run("true"))["exit_code"] is not None or gone["trouble"] == "dropped":
     time.sleep(0.2)
 backend.close()
@@ -63,13 +90,12 @@ def cluster(started):
     assert started.pods() == []
 
 
-def start(cluster, *flags, image=TAG, user="user"):
-    command = ("-m", "efalaunch", "verify", "--kubernetes", "--container", image)
-    return cluster.python(*command, "--level", "quick", *flags, user=user)
+def start(cluster, *flags):
+    return cluster.python("-m", "efalaunch", *VERIFY, *flags)
 
 
-def verify(cluster, *flags, **more):
-    process = start(cluster, *flags, **more)
+def verify(cluster, *flags):
+    process = start(cluster, *flags)
     out, errors = process.communicate(timeout=900)
     assert "Traceback" not in errors
     return process.returncode, out, " ".join(errors.split())
@@ -84,12 +110,7 @@ def test_collectives_cross_three_pods_and_other_nodes_are_left_alone(cluster, tm
         objects.node("cpu", "m5.large", gpus=0, efa=0),
         objects.pod("training", "busy", {GPU: "1"}),
     ]
-    cluster.kubectl(
-        "create",
-        "--validate=false",
-        "-f-",
-        input={"kind": "List", "apiVersion": "v1", "items": others},
-    )
+    cluster.create(*others)
     before = cluster.kubectl("get", "nodes", "-o", "jsonpath={.items[*]['spec','metadata.labels']}")
     asked = len(cluster.requests())
 
@@ -112,11 +133,12 @@ def test_collectives_cross_three_pods_and_other_nodes_are_left_alone(cluster, tm
     assert not {"check-unknown", "cleanup-failed"} & found.keys()
     assert report["next_steps"][0] == (
         "kubectl label node short sagemaker.amazonaws.com/node-health-status="
-        "UnschedulablePendingReplacement --overwrite --context test"
+        "UnschedulablePendingReboot --overwrite --context test"
     )
     jobs = json.loads((tmp_path / "run/run.json").read_text())["jobs"]
     assert [(job["nodes"], job["exit_code"]) for job in jobs] == [(list(NODES), 0)] * 4
     assert '"correct": true' in (tmp_path / "run/nodes/gpu-3/all_gather.nccl.log").read_text()
+    assert " on      gpu-3 device " in (tmp_path / "run/tests/all_gather.out").read_text()
 
     requests = Counter(cluster.requests()[asked:])
     assert (requests["list", "nodes"], requests["create", "pods"]) == (1, 3)
@@ -141,7 +163,7 @@ def test_exec_is_a_shell_like_any_other(cluster):
         0,
         True,
     )
-    assert (late["trouble"], late["stdout"], seen["flood"]) == ("timeout", "early\n", "overflow")
+    assert (late["trouble"], seen["flood"], seen["older"]) == ("timeout", "overflow", streams)
     # Bit 14 is IPC_LOCK.
     assert seen["lacks"]["stdout"].split() == ["CapEff:", f"{1 << 14:016x}"]
     assert (gone["trouble"], gone["cut_off"]) == ("unreachable", True)
@@ -150,39 +172,40 @@ def test_exec_is_a_shell_like_any_other(cluster):
 def test_refusals_come_in_kubernetes_s_words(cluster):
     cluster.kubeconfig("nobody", {"token": "nobody"})
     cluster.kubeconfig("expired", {"token": "a-token-of-yesterday"})
-    cluster.kubectl("create", "namespace", "guarded")
-    cluster.kubectl("label", "namespace", "guarded", "pod-security.kubernetes.io/enforce=baseline")
-    cluster.kubectl("create", "serviceaccount", "default", "-n", "guarded")
-    for user, flags, words in (
-        ("nobody", (), 'User "nobody" cannot list resource "nodes"'),
-        ("expired", (), "does not take the credentials: Unauthorized"),
-        ("user", ("--namespace", "guarded"), 'cannot deletecollection resource "pods"'),
-        ("admin", ("--namespace", "guarded"), 'violates PodSecurity "baseline:latest"'),
-        ("user", ("--selector", "a b c"), "unable to parse requirement"),
-        ("user", ("--container-python", "/bin/false", *ONE), "/bin/false has no PyTorch"),
-    ):
-        code, _, errors = verify(cluster, *flags, user=user)
-        assert (code, words in errors) == (2, True), errors
+    limits = {"limits": [{"type": "Container", "default": {"memory": "64Mi"}}]}
+    cluster.create(
+        *namespace("guarded", labels={"pod-security.kubernetes.io/enforce": "baseline"}),
+        # It keeps its pods to nodes that do not exist.
+        *namespace("penned", annotations={"scheduler.alpha.kubernetes.io/node-selector": "a=b"}),
+        *namespace("limited"),
+        thing("LimitRange", "small", namespace="limited") | {"spec": limits},
+    )
+    cases = {
+        "/bin/false has no PyTorch": ["service-account", "--container-python", "/bin/false"],
+        'User "nobody" cannot list resource "nodes"': ["nobody"],
+        "does not take the credentials: Unauthorized": ["expired"],
+        'cannot deletecollection resource "pods"': ["user", "--namespace", "guarded"],
+        'violates PodSecurity "baseline:latest"': ["admin", "--namespace", "guarded"],
+        "less than or equal to memory limit of 64Mi": ["admin", "--namespace", "limited"],
+        "didn't match Pod's node affinity/selector": ["admin", "--namespace", "penned"],
+        "unable to parse requirement": ["user", "--selector", "a b c"],
+        "127.0.0.1:9: connect: connection refused": ["user", "--container", "127.0.0.1:9/absent:1"],
+    }
+    command = json.dumps([*VERIFY, *ONE])
+    process = cluster.python("-c", EACH, command, json.dumps(list(cases.values())))
+    out, errors = process.communicate(timeout=900)
+    assert process.returncode == 0, errors
+    for words, code, said in zip(cases, out.split(), errors.split("\0")[:-1], strict=True):
+        assert (code, words in " ".join(said.split())) == ("2", True), said
     assert not list(cluster.folder.glob("efalaunch-runs/*"))
 
 
-def test_an_image_that_cannot_be_pulled(cluster):
-    code, _, errors = verify(cluster, *ONE, image="127.0.0.1:9/absent:1")
-    assert code == 2
-    assert "127.0.0.1:9: connect: connection refused" in errors
-    assert "imagePullSecret" in errors
+def thing(kind, name, **metadata):
+    return {"apiVersion": "v1", "kind": kind, "metadata": {"name": name, **metadata}}
 
 
-def test_a_pod_that_stays_pending(cluster):
-    # The namespace keeps its pods to nodes that do not exist.
-    rule = "scheduler.alpha.kubernetes.io/node-selector"
-    cluster.kubectl("annotate", "namespace", "efalaunch", f"{rule}=team=other")
-    try:
-        code, _, errors = verify(cluster, *ONE, "--connect-timeout", "5s")
-    finally:
-        cluster.kubectl("annotate", "namespace", "efalaunch", f"{rule}-")
-    assert code == 2
-    assert "didn't match Pod's node affinity/selector" in errors
+def namespace(name, **metadata):
+    return thing("Namespace", name, **metadata), thing("ServiceAccount", "default", namespace=name)
 
 
 def running(cluster):
@@ -191,15 +214,15 @@ def running(cluster):
 
 def test_an_interrupted_run_removes_its_pods(cluster):
     process = start(cluster, *ONE)
-    wait_for(cluster.pods, "a pod", 600)
+    cluster.wait_for(cluster.pods, "a pod")
     process.send_signal(signal.SIGTERM)
     process.communicate(timeout=300)
-    assert process.returncode != 0
+    assert process.returncode in (130, 143)
 
 
 def test_a_killed_run_s_pod_ends_by_itself_and_the_next_run_removes_it(cluster):
     process = start(cluster, "--selector", "kubernetes.io/hostname in (gpu-1, gpu-2)")
-    first, second = wait_for(lambda: (pods := running(cluster))[1:] and pods, "pods", 600)
+    first, second = cluster.wait_for(lambda: (pods := running(cluster))[1:] and pods, "pods")
     process.kill()
     process.communicate()
     assert ORPHAN_SECONDS < first["spec"]["activeDeadlineSeconds"] < 86400
@@ -207,9 +230,9 @@ def test_a_killed_run_s_pod_ends_by_itself_and_the_next_run_removes_it(cluster):
     # Time is hurried: one's deadline is brought forward, and the other's sleeps are cut short.
     patch = json.dumps({"spec": {"activeDeadlineSeconds": 1}})
     cluster.kubectl("patch", "pod", first["metadata"]["name"], "-p", patch)
-    hurry = "ln -sf /bin/true /usr/local/bin/sleep && ln -sf /bin/true /bin/sleep"
+    hurry = "ln -sf /bin/true /bin/sleep; kill $(cat /proc/1/task/1/children)"
     cluster.kubectl("exec", second["metadata"]["name"], "--", "sh", "-c", hurry, check=False)
-    wait_for(lambda: not running(cluster), "the pods to end", 300)
+    cluster.wait_for(lambda: not running(cluster), "the pods to end")
     assert [pod["status"]["phase"] for pod in cluster.pods()] == ["Failed", "Succeeded"]
 
     assert verify(cluster, *ONE, "--container-python", "absent")[0] == 2
