@@ -2,19 +2,23 @@
 
 import io
 import subprocess
+import threading
 from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from efalaunch import AccessOptions, AwsOptions, Node, UsageError
 from efalaunch.api.ssh_config import _remove_namesakes
+from efalaunch.cluster.connect import routes
 from efalaunch.cluster.connect.broadcast import Broadcast
 from efalaunch.cluster.connect.commands import Lines, torchrun_exports, user_command
 from efalaunch.cluster.connect.openssh import ConfigPlan
 from efalaunch.model.cluster import Cluster
+from efalaunch.ssh.scope import Scope
 
 NODES = (Node("node-0", "10.0.0.4", "i-0"), Node("node-3", "10.0.0.7", "i-3"))
 CLUSTER = Cluster(
@@ -97,3 +101,20 @@ def test_the_config_of_an_ended_cluster_does_not_hide_a_new_one_of_its_name(tmp_
 def test_text_from_tags_cannot_add_to_the_config(change):
     with pytest.raises(UsageError, match="cannot go into an SSH config"):
         replace(PLAN, **change).config_text()
+
+
+def test_closing_waits_for_a_session_that_another_thread_is_ending(monkeypatch):
+    events, begun, scope = [], threading.Event(), Scope()
+
+    def end(session_id):
+        begun.set()
+        threading.Event().wait(0.1)
+        events.append("ended")
+
+    sessions = Mock(end=end, start=lambda *_: Mock(argv=["cat"], environment={}))
+    monkeypatch.setattr(routes, "SessionManager", lambda aws: sessions)
+    host, carrier = routes.SsmDoor(None, 22, scope).lead_to(NODES[0])
+    threading.Thread(target=carrier.open(host, 22, 60).close).start()
+    assert begun.wait(60)
+    scope.close()
+    assert events == ["ended"]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.living import living
+from tests.cluster.living import eventually, living
 from tests.real.fetch import debian
 from tests.real.hosts import need
 from tests.simulator import Simulator
@@ -67,7 +67,9 @@ def test_ssh_and_rsync(cluster, rsync, route, tmp_path):
         assert (done.returncode, done.stderr) == (0, "")
         assert Path(home.strip(), route).read_bytes() == data
         assert [server.logins() for server in sshds.servers] == [2] * (route == "jump")
-    assert cluster.sim.client("ssm").describe_sessions(State="Active")["Sessions"] == []
+    # ssh does not wait for its proxy to end.
+    ssm = cluster.sim.client("ssm")
+    eventually(lambda: ssm.describe_sessions(State="Active")["Sessions"] == [])
 
 
 def test_the_config_outlives_a_move_of_the_address_and_refuses_another_nodes_key(cluster):

@@ -19,7 +19,8 @@ _OPEN_TIMEOUT = 30
 
 def relay(aws: Aws, cluster: Cluster, node: Node, route: str, port: int) -> None:
     """Carry bytes both ways until either end closes."""
-    with closing(Scope()) as scope:
+    # Closed twice: ssh sends its one SIGHUP as it hangs up, which may cut the first closing short.
+    with closing(Scope()) as scope, closing(scope):
         door: Door = SsmDoor(aws, port, scope) if route == "ssm" else EiceDoor(aws, cluster, port)
         try:
             host, carrier = door.lead_to(node)

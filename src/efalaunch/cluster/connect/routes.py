@@ -114,12 +114,16 @@ class SsmDoor(_TunnelDoor):
 
     def _open(self, node: Node, timeout: float) -> Stream:
         call = self._sessions.start(node.instance_id or "", self._port)
-        once = threading.Lock()
+        ending, ended = threading.Lock(), False
 
         def end() -> None:
-            if once.acquire(blocking=False):
-                self._sessions.end(call.session_id)
-                self._scope.discard(end)
+            # A second caller waits, or the process would exit under the first one's call.
+            nonlocal ended
+            with ending:
+                if not ended:
+                    self._sessions.end(call.session_id)
+                    ended = True
+            self._scope.discard(end)
 
         self._scope.add(end)
         stream = program_stream(call.argv, call.environment)
