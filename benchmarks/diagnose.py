@@ -2,7 +2,8 @@
 
 Usage: python -m benchmarks.diagnose [MEGABYTES...]    (default: 100 1000)
 
-There are two shapes: channels over the network are a fifth of all lines, or a third.
+There are three shapes: channels over the network are a quarter of all lines, or a third, or a
+third with the time before every line, as `kubectl logs --timestamps` gives them.
 Times are CPU seconds of the whole process, start-up included.
 """
 
@@ -14,7 +15,7 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Iterator
-from itertools import zip_longest
+from itertools import count, repeat, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -89,9 +90,10 @@ def rank_messages(rank: int, first: bool, dense: bool) -> Iterator[str]:
         yield f"Connected all {kind}"
 
 
-def write_log(path: Path, megabytes: int, dense: bool) -> None:
+def write_log(path: Path, megabytes: int, dense: bool, stamped: bool = False) -> None:
     """Ranks interleave, as under srun, and make communicators until the log is large enough."""
     shuffle = random.Random(0).shuffle
+    stamps = (f"2026-01-02T03:04:05.{n:09}Z " for n in count()) if stamped else repeat("")
     with path.open("w") as file:
         for number in range(sys.maxsize):
             for start in range(0, RANKS, 512):
@@ -99,7 +101,7 @@ def write_log(path: Path, megabytes: int, dense: bool) -> None:
                 shuffle(ranks)
                 logs = [_prefixed(rank, number, dense) for rank in ranks]
                 for lines in zip_longest(*logs, fillvalue=""):
-                    file.writelines(lines)
+                    file.writelines(next(stamps) + line for line in lines if line)
                 if file.tell() >= megabytes * 1_000_000:
                     return
 
@@ -135,10 +137,10 @@ def measure(command: list[str]) -> Cost:
     return Cost(seconds, size / (1e6 if sys.platform == "darwin" else 1e3), run.stdout)
 
 
-def compare(folder: Path, megabytes: int, dense: bool) -> None:
+def compare(folder: Path, megabytes: int, dense: bool, stamped: bool) -> None:
     """Print one size's figures."""
     log, keys = folder / "large.log", folder / "keys"
-    write_log(log, megabytes, dense)
+    write_log(log, megabytes, dense, stamped)
     keys.write_text("\n".join(key_strings()) + "\n")
     grep = measure(["grep", "-c", "-F", "-f", str(keys), str(log)])
     ours = measure([*EFALAUNCH, str(log)])
@@ -151,6 +153,7 @@ def compare(folder: Path, megabytes: int, dense: bool) -> None:
         raise SystemExit("The channels were miscounted, so the time means nothing.")
     print(
         f"{log.stat().st_size / 1e6:,.0f} MB, {channels / lines:.0%} network channels, "
+        f"{'with times, ' * stamped}"
         f"{int(grep.output):,} lines with a key: "
         f"diagnose {ours.seconds:.2f} s, {ours.megabytes:.0f} MB; grep {grep.seconds:.2f} s; "
         f"ratio {ours.seconds / grep.seconds:.2f}"
@@ -179,8 +182,8 @@ def main(sizes: tuple[int, ...] = (100, 1000)) -> None:
     """Print every figure."""
     with tempfile.TemporaryDirectory() as folder:
         for megabytes in sizes:
-            for dense in (False, True):
-                compare(Path(folder), megabytes, dense)
+            for dense, stamped in ((False, False), (True, False), (True, True)):
+                compare(Path(folder), megabytes, dense, stamped)
         awkward_inputs(Path(folder))
 
 

@@ -179,3 +179,13 @@ def test_every_channel_is_counted_with_its_device(diagnose):
     evidence = diagnose(log).hosts["gpu-0"]
     assert (evidence.net_channels, evidence.gdr_channels) == (30, 20)
     assert evidence.net_devices == {0, 2, 14}
+
+
+def test_channels_that_each_start_with_the_time_are_all_counted(diagnose):
+    kinds = [info(f"Channel 00/0 : 0[0] -> 8[0] via NET/Libfabric/{n}/GDRDMA", n) for n in (0, 1)]
+    log = "".join(f"12:00:00.{n:06} {kinds[n % 2]}" for n in range(30_000))
+    hosts = diagnose(log + "12:00:01.0 " + kinds[1].replace("1/GDRDMA", "2")).hosts
+    assert [(h.net_channels, h.gdr_channels) for h in hosts.values()] == [
+        (15_000, 15_000),
+        (15_001, 15_000),
+    ]

@@ -11,7 +11,7 @@ CHANNEL_KEY = " via NET/"
 MAX_KINDS = 50_000
 
 _KEY = CHANNEL_KEY.encode()
-_WRITER = re.compile(rb"(?<![^ \n])([^ \n]{1,200}):(\d{1,10}):\d{1,10} \[-?\d{1,10}\Z")
+_WRITER = re.compile(rb"(?<![^ \n])([^ \n]{1,200}):(\d{1,10}):\d{1,10}(?: \[-?\d{1,10})?\Z")
 _ROUTE = re.compile(rb"[A-Za-z][\w ]{0,39}/[\d()]{1,20}(?:/[A-Za-z()]{1,20}){0,3} *")
 _DIGITS = b"0123456789"
 _first, _middle, _last = itemgetter(0), itemgetter(1), itemgetter(2)
@@ -40,6 +40,8 @@ class Channels:
         self._repeats: dict[tuple[bytes, bytes, bytes], int] = {}
         #: Each host's routes with their digits, which name its devices.
         self._routes: set[tuple[bytes, bytes]] = set()
+        #: Lines start with the time, so it pays to cut them down to their writer.
+        self._prefixes_vary = False
 
     def unread(self, data: bytes) -> list[int]:
         """Where the key ends on each line that is the first of its kind, or is not plain."""
@@ -48,6 +50,9 @@ class Channels:
             return []
         cut = list(map(bytes.rpartition, chunks, repeat(b"\n")))
         starts = map(_first, map(bytes.rpartition, map(_last, cut), repeat(b"] NCCL INFO ")))
+        if self._prefixes_vary:
+            starts = map(_first, map(bytes.rpartition, starts, repeat(b" [")))
+            starts = map(_last, map(bytes.rpartition, starts, repeat(b" ")))
         routes = map(_first, map(bytes.partition, islice(chunks, 1, None), repeat(b"\n")))
         spellings = list(zip(map(_middle, cut), starts, routes, strict=False))
         known = len(self._spellings)
@@ -66,6 +71,7 @@ class Channels:
                 self._repeats[kind] = self._repeats.get(kind, 0) - 1
                 self._routes.add((writer[1], route))
                 first.add(spelling)
+        self._prefixes_vary |= len(new) - len(first) - len(odd) > 0.9 * len(spellings)
         if len(self._spellings) > MAX_KINDS:
             self._fold()
         return list(_ends(chunks, spellings, first, odd)) if first or odd else []
