@@ -125,6 +125,11 @@ def test_a_silent_last_rank_is_known_from_other_lines(diagnose, line, host):
     assert named(diagnose(f"{all_but([7])}{line}\n")) == [(7, host)]
 
 
+def test_a_few_ranks_of_a_group_are_not_filled_up_to_blame_a_host(diagnose):
+    assert named(diagnose(host(0) + host(1) + all_but([1], 5, group=1))) == []
+    assert named(diagnose(host(nodes=1) + all_but([7], group=1))) == [(7, "gpu-0")]
+
+
 def test_a_task_that_is_alone_on_its_host_is_not_taken_for_a_rank(diagnose):
     assert named(diagnose(all_but([1]) + "srun: error: b: task 1: Terminated\n")) == [(1, None)]
 

@@ -37,8 +37,9 @@ def collect(
     progress: Progress,
 ) -> Path:
     """Take two readings, `wait` seconds apart. Returns their folder."""
-    if save and expand_path(save).is_dir() and any(expand_path(save).iterdir()):
-        raise UsageError(f"The folder {save} is not empty.", "Give --save a new folder.")
+    place = save and expand_path(save)
+    if place and place.exists() and (not place.is_dir() or any(place.iterdir())):
+        raise UsageError(f"{save} is not an empty folder.", "Give --save a new folder.")
     account = open_account(aws)
     cluster = find_cluster(account, name, changing=True)
     nodes = choose_nodes(cluster)

@@ -83,8 +83,8 @@ class Tracebacks:
             elif since_frame is not None:
                 since_frame += 1
         else:
-            # A frame is followed by its source, and by a line that points into that.
-            cut_off = uncaught or (since_frame is not None and since_frame <= 2 and not survived)
+            # A frame is followed by its source, a line that points into that, and perhaps a gap.
+            cut_off = uncaught or (since_frame is not None and since_frame <= 4 and not survived)
             return Raised("", "", message, rank, uncaught, frame) if cut_off else None
         self._read.add(line.line)
         after = "\n".join(m.text for m in islice(lines, 5))

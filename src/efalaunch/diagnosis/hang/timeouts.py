@@ -141,9 +141,9 @@ def _level(
     first = next(iter(waiting.values()))
     call, evidence = _call(waiting, first.seq), (first.line,)
     members, complete = _members(reports, world)
-    size = len(members)
-    if not complete and size % 2 and members[-1] == size - 1 and size in hosts:
-        members.append(size)  # Another line shows that the job has this rank too.
+    size, last = len(members), world - 1 if world else max(hosts, default=0)
+    if not complete and size % 2 and size == last and reports.keys() == set(range(size)):
+        members.append(last)  # Other lines show that the job has just this one rank more.
     unheard = [rank for rank in members if rank not in reports]
     silent = [rank for rank in unheard if rank not in busy]
     # With no word on the group's size, an odd one means that its last ranks are silent too.
