@@ -38,6 +38,8 @@ for name in null zero full random urandom tty; do
   : > dev/$name; mount --bind /dev/$name dev/$name
 done
 : > dev/infiniband/uverbs0; mount --bind /dev/null dev/infiniband/uverbs0
+mount -t devpts -o newinstance,ptmxmode=666 devpts dev/pts; ln -s pts/ptmx dev/ptmx
+ln -s fd/0 dev/stdin; ln -s fd/1 dev/stdout; ln -s fd/2 dev/stderr
 ln -s /proc/self/fd dev/fd; mount --rbind dev /dev
 mkdir -p .{cache}; mount --rbind {cache} .{cache}; chmod 1777 tmp; chown 1000 home
 mount --bind home /home; mount -c --rbind tmp /tmp; cd /; mount --make-rshared /

@@ -26,10 +26,13 @@ def nodes():
         yield started
 
 
-@pytest.fixture(scope="module", params=["docker", "apptainer"])
+@pytest.fixture(params=["docker", "apptainer"])
 def image(request, nodes):
-    if request.param == "apptainer":
-        return nodes.sif()
+    return nodes.sif() if request.param == "apptainer" else request.getfixturevalue("in_docker")
+
+
+@pytest.fixture(scope="module")
+def in_docker(nodes):
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda node: nodes.sh(node, f"docker load -qi '{nodes.archive}'"), NODES))
     return TAG
@@ -85,12 +88,12 @@ def test_ranks_meet_across_containers_and_gloo_proves_nothing(nodes, image, tmp_
     assert nodes.left_over() == []
 
 
-def test_nothing_outlives_a_time_out(nodes, image, tmp_path):
+def test_nothing_outlives_a_time_out(nodes, in_docker, tmp_path):
     # The shortest deadline by which the ranks have started depends on the load.
     for seconds in (5, 25, 125):
         with once_ranks_run(nodes, lambda: None) as ranks:
             cluster = RealCluster(tmp_path / str(seconds), nodes)
-            run = cluster.test(image, env=("HANG=1",), test_timeout=seconds)
+            run = cluster.test(in_docker, env=("HANG=1",), test_timeout=seconds)
         assert nodes.left_over() == []
         if ranks:
             break

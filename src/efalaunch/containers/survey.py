@@ -18,7 +18,8 @@ TIMEOUT = 600.0
 PYTHONS = ("python3", "python")
 
 _PREFIX = "efalaunch-survey "
-_DOCKER_HELP = ("See 'docker", "Run 'docker")
+#: What Docker and Apptainer print after an error, and beside it.
+_CHATTER = ("See 'docker", "Run 'docker", "INFO: ")
 #: How Docker and Apptainer, and Slurm, say that the image has no such program.
 _NO_PROGRAM = re.compile(
     r"executable file not found|(?:exec: .*stat|FATAL: +stat|execve\(\):) .*o such file"
@@ -86,7 +87,7 @@ def judge_survey(output: str) -> Finding | None:
     if survey.torch:
         return None
     lines = (printable(line).strip()[:400] for line in output.splitlines())
-    said = tuple(line for line in lines if line and not line.startswith((_PREFIX, *_DOCKER_HELP)))
+    said = tuple(line for line in lines if line and not line.startswith((_PREFIX, *_CHATTER)))
     if lacks_interpreter(output):
         cause = f"{survey.python} cannot import it" if survey.error else "no Python is on its PATH"
         return Finding(
@@ -94,7 +95,7 @@ def judge_survey(output: str) -> Finding | None:
             severity="warning",
             summary=f"The image was not tested, as that takes PyTorch and {cause[:200]}.",
             remedy="Give the image's interpreter as --container-python. Its entrypoint is not run.",
-            evidence=(survey.error,) if survey.error else said[-1:],
+            evidence=(survey.error,) if survey.error else tuple(filter(_NO_PROGRAM.search, said)),
             action="retest",
             unproven=True,
         )
