@@ -166,6 +166,7 @@ def test_a_week_of_a_cluster(account, monkeypatch, tmp_path):
     assert "still has node-4, whose health is unknown" in account.notes.lines[-1]
     now = efalaunch.status().cluster
     assert (now.deadline, now.deadline_unconfirmed) == (deadline, ())
+    assert result.record.hourly_usd == now.hourly_usd == cluster.hourly_usd
     assert [host.cause for host in take_census(account.aws, now).retired.hosts] == ["gpu-xid"]
 
     for command in (efalaunch.replace, efalaunch.reboot):

@@ -8,6 +8,7 @@ from efalaunch.acceptance import departures, newcomers
 from efalaunch.acceptance.plan import Plan
 from efalaunch.acceptance.reports import Reporter
 from efalaunch.acceptance.session import Session
+from efalaunch.acceptance.store.evidence import now
 from efalaunch.api import runs
 from efalaunch.aws.access import console_output
 from efalaunch.aws.launched import read_launch, report_impaired
@@ -86,7 +87,7 @@ class RepairRun:
         self._pattern: Pattern | None = None
         self._looks: dict[str, departures.LastLook] = {}
         self._causes: dict[str, list[Finding]] = {}
-        self._retries = 0
+        self._retries, self._began = 0, now()
         #: Whether the run folder holds anything of the nodes as they were.
         self.kept_evidence = False
 
@@ -111,7 +112,8 @@ class RepairRun:
 
     def carry_out(self, change: Change) -> RunRecord | None:
         """Make the change, and test the nodes that it brings. None if it brings none."""
-        repairer = self.repairer
+        repairer, self._began = self.repairer, now()
+        self._journal.billing(change.cluster.hourly_usd, self._began)
         if change.ending:
             names = name_list(node.name for node in change.ending)
             self._journal.warn(f"All that is on the local disks of {names} will be lost.")
@@ -208,6 +210,7 @@ class RepairRun:
 
     def _follow(self) -> None:
         cluster = self.repairer.look_again().cluster
+        self._journal.billing(cluster.hourly_usd, self._began)
         # The node that held the public address may have been lost before this command began.
         self._backend.follow(ensure_address(self._aws, cluster))
 

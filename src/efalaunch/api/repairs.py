@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from efalaunch.acceptance.store.evidence import now
 from efalaunch.api import runs
 from efalaunch.api.account import open_account
 from efalaunch.api.repair_run import Limits, RepairRun
@@ -101,7 +100,6 @@ def repair(
                 _warn_of_the_rest(account, census, [n.name for n in change.ending], progress)
             if approve:
                 approve(change)
-            reporter.journal.billing(cluster.hourly_usd, now())
             with _saying_what_was_done(account, cluster, run, reporter.journal.folder):
                 record = run.carry_out(change)
             if record:

@@ -88,7 +88,12 @@ def _interrupt_once() -> None:
 
     def again(_number: int, _frame: FrameType | None) -> None:
         with suppress(OSError):
-            os.write(2, b"Still cleaning up. If you kill this, run `efalaunch down` afterwards.\n")
+            # The cluster may be one that is in use, and that this command never meant to remove.
+            os.write(
+                2,
+                b"Still cleaning up. If you kill this, `efalaunch ls` shows what runs, and "
+                b"`efalaunch down` removes a cluster that you do not want.\n",
+            )
 
     def first(_number: int, _frame: FrameType | None) -> None:
         for number in numbers:
