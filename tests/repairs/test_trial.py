@@ -95,9 +95,12 @@ def test_a_host_that_an_earlier_command_gave_back_is_named(cluster):
     cluster[5].host = 4
     try_out(cluster, [5], [0])
     hosts = [Host.of("node-4", uuids, "xid")]
-    (found,) = newcomers.returned_hosts(cluster.run_so_far, ["node-0", "node-5"], hosts)
-    assert (found.id, found.nodes) == ("same-host", ("node-5",))
+    run, names = cluster.run_so_far, ["node-0", "node-5"]
+    (found,) = newcomers.returned_hosts(run, names, hosts, lambda *_: True)
+    assert (found.id, found.nodes, found.unproven) == ("same-host", ("node-5",), False)
     assert "node-4, which was ended for xid" in found.summary
+    (found,) = newcomers.returned_hosts(run, names, hosts, lambda *_: False)
+    assert (found.id, found.nodes, found.unproven) == ("same-host", ("node-5",), True)
 
 
 @pytest.mark.parametrize(

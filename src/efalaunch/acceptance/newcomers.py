@@ -1,6 +1,7 @@
 """Testing new or rebooted nodes in a cluster that may be at work."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from efalaunch.acceptance.run import Run
 from efalaunch.backends.subset import PeerTakenError, gpu_processes
@@ -9,6 +10,7 @@ from efalaunch.checks.probe import PROBE_TIMEOUT, parse_probe, probe_script
 from efalaunch.cluster.lifecycle.retired_hosts import Host
 from efalaunch.model.findings import Finding
 from efalaunch.model.hardware import Hardware
+from efalaunch.model.health import FROM_EC2
 from efalaunch.model.remote import Shell, run_repeatable
 from efalaunch.util.parallel import fan_out
 from efalaunch.util.text import name_list
@@ -58,18 +60,33 @@ def peer_taken(error: PeerTakenError, verify: str) -> Finding:
     )
 
 
-def returned_hosts(run: Run, names: Iterable[str], hosts: Sequence[Host]) -> Iterator[Finding]:
-    """Those of these nodes whose hosts were given back before. A run knows its own already."""
-    earlier = [host for host in reversed(hosts) if host.node not in run.facts]
+def returned_hosts(
+    run: Run, names: Iterable[str], hosts: Sequence[Host], looked_for: Callable[[str, str], bool]
+) -> Iterator[Finding]:
+    """Those of these nodes whose hosts were given back before.
+
+    One is unproven unless the run `looked_for`, on that node, the cause for which its host went.
+    """
     for name in filter(run.facts.__contains__, names):
         uuids = [gpu.uuid for gpu in run.facts[name].gpus]
-        if host := next((host for host in earlier if host.has(uuids)), None):
-            why = f" for {host.cause}" if host.cause else ""
-            yield Finding(
-                id="same-host",
-                severity="warning",
-                summary=f"{name} has the GPUs of {host.node}, which was ended{why}: "
-                "it is the same host.",
-                remedy="A restart clears some faults only for a while, so watch this node.",
-                nodes=(name,),
+        if not (host := next((host for host in reversed(hosts) if host.has(uuids)), None)):
+            continue
+        why = f" for {host.cause}" if host.cause else ""
+        known = f"{name} has the GPUs of {host.node}, which was ended{why}"
+        finding = Finding(
+            id="same-host",
+            severity="warning",
+            summary=f"{known}: it is the same host.",
+            remedy="A restart clears some faults only for a while, so watch this node.",
+            nodes=(name,),
+        )
+        if host.cause and host.cause not in FROM_EC2 and not looked_for(name, host.cause):
+            yield replace(
+                finding,
+                summary=f"{known}, and these tests could not have found that fault.",
+                remedy="Verify the whole cluster with the level and flags that found it.",
+                action="retest",
+                unproven=True,
             )
+        elif host.node not in run.facts:  # A run knows its own already.
+            yield finding

@@ -5,10 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from efalaunch.acceptance import departures, newcomers
+from efalaunch.acceptance.disproof import would_have_found
 from efalaunch.acceptance.plan import Plan
 from efalaunch.acceptance.reports import Reporter
 from efalaunch.acceptance.session import Session
 from efalaunch.acceptance.store.evidence import now
+from efalaunch.acceptance.verdict.record import record_of
 from efalaunch.api import runs
 from efalaunch.aws.access import console_output
 from efalaunch.aws.launched import read_launch, report_impaired
@@ -333,13 +335,21 @@ class RepairRun:
         elif missing:
             evidence.advisories.append(replace(missing, severity="warning"))
         if new:
-            run = self._session.so_far()
-            evidence.findings += newcomers.returned_hosts(run, subjects, self._retired.hosts)
+            evidence.findings += self._returned_hosts(subjects)
         self._hand_over(subjects, new=new)
         record = runs.finish(self._reporter, trial, aws.options, launched=False)
         # Only now that their verdicts are kept, or a bad one could pass for finished work.
         self.repairer.mark_tested(subjects)
         return record
+
+    def _returned_hosts(self, names: Sequence[str]) -> list[Finding]:
+        judgement = self._reporter.judge()
+        nodes = {node.name: node for node in record_of(judgement).nodes}
+
+        def looked_for(name: str, cause: str) -> bool:
+            return would_have_found(self.evidence, nodes[name], cause)
+
+        return list(newcomers.returned_hosts(judgement.run, names, self._retired.hosts, looked_for))
 
     def _hand_over(self, names: Sequence[str], *, new: bool) -> None:
         """Let these nodes and the others log in to each other, and see to their deadline.
