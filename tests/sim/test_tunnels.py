@@ -1,6 +1,7 @@
 """The tunnel stand-ins refuse what AWS would, asked by clients other than the launcher."""
 
 import json
+import time
 from contextlib import ExitStack, contextmanager
 from urllib.parse import urlencode
 
@@ -37,7 +38,7 @@ def tunnel(sim, node):
     host, model = found[0]["DnsName"], sim.client("ec2-instance-connect").meta.service_model
 
     @contextmanager
-    def opened(service=model.signing_name, secret=env["AWS_SECRET_ACCESS_KEY"], life=60, **changes):
+    def opened(service=model.signing_name, secret=env["AWS_SECRET_ACCESS_KEY"], late=0, **changes):
         query = {
             "instanceConnectEndpointId": found[0]["InstanceConnectEndpointId"],
             "remotePort": 22,
@@ -56,7 +57,8 @@ def tunnel(sim, node):
             "method": "GET",
             "context": {},
         }
-        signed = signer.generate_presigned_url(request, "openTunnel", life)
+        signed = signer.generate_presigned_url(request, "openTunnel", late or 60)
+        time.sleep(late)
         with connect(signed, proxy=None, open_timeout=60, close_timeout=1) as websocket:
             yield websocket
 
@@ -77,7 +79,7 @@ def status_of(tunnel, **changes):
         ({}, 101),
         ({"secret": "wrong"}, 403),
         ({"service": "ec2"}, 403),
-        ({"life": -1}, 403),
+        ({"late": 1}, 403),
         ({"remotePort": 80}, 400),
         ({"maxTunnelDuration": 3601}, 400),
         ({"instanceId": "i-0"}, 400),
