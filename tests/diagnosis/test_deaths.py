@@ -43,6 +43,12 @@ def test_an_exception_after_a_healthy_start(diagnose, prefix, last):
     assert "rank 11 on gpu-1 fail first" in result.findings[2].summary
 
 
+def test_of_several_nodes_root_causes_the_earliest_is_told(diagnose):
+    later = ROOT_CAUSE.replace("gpu-1", "gpu-0").replace(":05", ":35").replace(": 11", ": 3")
+    summary = diagnose(later + ROOT_CAUSE).findings[0].summary
+    assert ("rank 11 on gpu-1" in summary, "gpu-0" in summary) == (True, False)
+
+
 def test_the_tracebacks_of_two_ranks_are_told_apart(diagnose):
     one, other = traceback(prefix="[rank1]: "), traceback("OSError: full", "[rank2]: ")
     mixed = zip(one.splitlines(keepends=True), other.splitlines(keepends=True), strict=True)

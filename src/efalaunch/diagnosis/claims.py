@@ -27,11 +27,13 @@ def claims_of(job: Job) -> Iterator[Claim]:
 def _sighted(job: Job) -> Iterator[Claim]:
     for sightings in job.seen.sightings.values():
         signature = sightings.signature
+        earliest = min(sightings.times.values(), default="")
         for who, count in sightings.counts.items():
             host = job.seen.host_name(who)
             if severity := _in_context(signature, host, job):
                 lines = tuple(sightings.lines.get(who, ()))
-                detail = sightings.details.get(who, "")
+                later = sightings.times.get(who, earliest) > earliest
+                detail = "" if later else sightings.details.get(who, "")
                 if severity == "info" and signature.cause.id in _WHY_NO_EFA:
                     detail = f"{detail} That does this job no harm.".strip()
                 rank = who if isinstance(who, int) else None

@@ -183,6 +183,8 @@ class Collector:
             who = parts.get("host") or (UNNAMED if row.nameless else author)
             detail = row.detail.format(**parts) if parts or not row.capture else ""
             seen.sightings[index].add(who, order, times, message, detail)
+            if parts.get("time") and who in seen.sightings[index].details:
+                seen.sightings[index].times.setdefault(who, parts["time"])
 
     def _raised(self, raised: Raised | None, heading: Message) -> None:
         """Keep an exception, unless a signature says more about it."""

@@ -92,6 +92,8 @@ class Sightings:
     counts: Counter[Author] = field(default_factory=Counter)
     lines: dict[Author, list[tuple[int, str]]] = field(default_factory=dict)
     details: dict[Author, str] = field(default_factory=dict)
+    #: When it happened to each author, where the wording gives that.
+    times: dict[Author, str] = field(default_factory=dict)
     #: Where the last match is in the order of reading.
     last: int = 0
 

@@ -52,6 +52,7 @@ class Signature:
     action: Action | None = None
     #: A regular expression over the line and the next `reach` lines. Its groups fill in `detail`,
     #: a sentence for the summary, and the group `host` is the node that the line is about.
+    #: The group `time` picks the earliest of several nodes' reports.
     capture: str = ""
     reach: int = 0
     detail: str = ""
