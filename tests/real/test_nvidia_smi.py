@@ -9,7 +9,7 @@ import pytest
 from efalaunch.checks.judge import judge_nodes
 from efalaunch.checks.load import after_script, judge_load, watch_script
 from efalaunch.checks.probe import READINGS
-from efalaunch.sim.node import node as simulated_node
+from efalaunch.sim.node import chassis
 from tests.checks.node import Node, brief, documented
 from tests.real import nvml
 from tests.real.hosts import wait_for
@@ -170,8 +170,8 @@ def commands():
 )
 def test_the_simulator_prints_the_same(rig, monkeypatch, tmp_path, driver, kind, simulated, mocked):
     gpus = nvml.MockGpus(tmp_path, driver, **OTHER_GPUS[kind])
-    image = replace(simulated_node.read_image(nodes.BASE), driver=gpus.version)
-    monkeypatch.setattr(simulated_node, "read_image", lambda name: image)
+    image = replace(chassis.read_image(nodes.BASE), driver=gpus.version)
+    monkeypatch.setattr(chassis, "read_image", lambda name: image)
     box = rig.boot(*simulated, kind=kind)
     # The mock is given only what the simulator makes up: identities, and the state of an idle GPU.
     keys = {"uuid": "uuid", "serial": "serial", "vbios_version": "vbios"}
@@ -180,7 +180,7 @@ def test_the_simulator_prints_the_same(rig, monkeypatch, tmp_path, driver, kind,
     for index, row in enumerate(rows.splitlines()):
         values = dict(zip(keys.values(), row.split(", "), strict=True))
         gpus.set(index, utilization=0, reasons=1, **values)
-    weak = simulated_node.Node(box.machine, tmp_path, seed=0).weak_gpu
+    weak = chassis.Chassis(box.machine, tmp_path, seed=0).weak_gpu
     gpus.set("*" if "fabric_state" in mocked else weak, **mocked)
 
     for command in commands():
