@@ -241,3 +241,104 @@ def test_real_job_logs(shared):
         assert ranks == expect.get("culprits", ranks), case["file"]
         words = " ".join(f"{f.summary} {f.remedy} {f.nodes}" for f in result.findings)
         assert re.search(expect.get("says", ""), words), case["file"]
+
+
+def test_of_two_root_causes_on_one_host_the_earliest_is_told(diagnose):
+    later = ROOT_CAUSE.replace(":05", ":35").replace(": 11", ": 3")
+    summary = diagnose(later + ROOT_CAUSE).findings[0].summary
+    assert ("rank 11 on gpu-1" in summary, "rank 3" in summary) == (True, False)
+
+
+def frames(prefix=""):
+    return "".join(traceback(prefix=prefix).splitlines(keepends=True)[1:-1])
+
+
+@pytest.mark.parametrize("prefix", ["", "(Actor pid=7, ip=10.0.0.2) ", "[rank3]: "])
+def test_a_traceback_with_neither_heading_nor_last_line(diagnose, prefix):
+    assert "cut off (/job/train.py:17)" in only(diagnose(frames(prefix)), "job-died").summary
+    result = diagnose(f"{frames(prefix)}{prefix}data.Missing\n")
+    assert "raised data.Missing" in only(result, "program-exception").summary
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        frames() + STEPS,
+        frames() + "done\n",
+        "Stack (most recent call last):\n" + frames(),
+        frames("W0102 03:04:05 torch/_dynamo/utils.py:9] "),
+        "Exception ignored in: <function>\n" + traceback("data.Missing"),
+    ],
+)
+def test_a_stack_that_is_only_printed_is_no_death(diagnose, log):
+    assert ids(diagnose(log), "error") == []
+
+
+def test_tracebacks_under_sruns_labels_keep_their_own_exception_and_host(diagnose):
+    start = "".join(f"{node}: {line}\n" for node in (0, 1) for line in host(node).splitlines())
+    one, other = traceback(prefix="1: "), traceback("OSError: full", "0: ")
+    mixed = zip(one.splitlines(keepends=True), other.splitlines(keepends=True), strict=True)
+    log = "".join(f"{a}{b}" if "Traceback" in a else f"{b}{a}" for a, b in mixed)
+    finding = only(diagnose(start + log), "program-exception")
+    assert finding.nodes == ("gpu-0", "gpu-1")
+    assert re.search("OSError.*KeyError", finding.summary)
+    assert only(diagnose(start + one), "program-exception").nodes == ("gpu-1",)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "nodes"),
+    [
+        ("[1,mpirank:9,algo-2]<stderr>:", ("algo-2",)),
+        ("[pod/trainer-1/pytorch] ", ("trainer-1",)),
+        ("(Worker pid=7, ip=10.0.0.2) ", ("10.0.0.2",)),
+        ("2026-01-02T03:04:05.123Z\t", ()),
+        ("2026-01-02T03:04:05.123456789Z stderr F ", ()),
+    ],
+)
+def test_a_last_line_alone_under_a_platforms_prefix(diagnose, prefix, nodes):
+    assert only(diagnose(f"{prefix}KeyError: 'label'\n"), "program-exception").nodes == nodes
+
+
+EXPORTS = {
+    "quoted whole": lambda lines: "FAILED! => " + json.dumps({"stderr": "\n".join(lines)}),
+    "get-log-events": lambda lines: json.dumps(
+        {"events": [{"timestamp": 1, "message": line} for line in lines]}, indent=4
+    ),
+    "CSV": lambda lines: "\n".join(
+        '1767323045000,"{}"'.format(line.replace('"', '""')) for line in lines
+    ),
+    "table": lambda lines: "\n".join(f"| 1767323045000 | {line}   |" for line in lines),
+    "double spaced": "\n\n".join,
+}
+
+
+@pytest.mark.parametrize("export", EXPORTS.values(), ids=EXPORTS)
+def test_an_exported_log_reads_like_a_plain_one(diagnose, export):
+    log = host(0) + traceback() + ROOT_CAUSE + "done\n"
+    plain, exported = diagnose(log), diagnose(export(log.splitlines()) + "\n")
+    assert [f.summary for f in exported.findings] == [f.summary for f in plain.findings]
+
+
+def test_separate_runs_that_are_cut_off_before_the_second_list(diagnose):
+    start, ranks = "# nThread 1 nGpus 8\n#\n# Using devices\n", rank_list(1)
+    for log in (start * 2 + ranks, start + ranks + start):
+        assert only(diagnose(log), "separate-runs").nodes == ("gpu-0",)
+    doubled = "".join(line * 2 for line in (start + ranks).splitlines(keepends=True))
+    for log in (doubled, f"{start}^C\n{start}{ranks}", start * 2 + rank_list(2)):
+        assert "separate-runs" not in ids(diagnose(log))
+
+
+def test_one_runs_labelled_lines_that_ran_together_are_not_separate_runs(diagnose):
+    log = "[1,1]<stderr>:ready [1,0]<stdout>:" + rank_list(2)
+    assert ids(diagnose(log), "error") == []
+
+
+def test_a_warning_of_the_store_alone_is_neither_a_pass_nor_a_failure(diagnose):
+    line = "[c10d] recvValue failed on SocketImpl(fd=3, remote=[gpu-0]:29500): got 0 bytes\n"
+    assert (diagnose(line).exit_code, diagnose(host() + STEPS + line).exit_code) == (3, 0)
+
+
+def test_the_acceptance_reader_only_warns_of_what_jobs_outlive(tmp_path):
+    line = "libfabric:1:2::efa:cq:efa_rdm_txe_handle_error():7<warn> err: 5, message: Bad (12)\n"
+    (tmp_path / "a.log").write_text(host() + line)
+    assert [f.severity for f in read_log(tmp_path / "a.log", "node-1").findings] == ["warning"]

@@ -272,3 +272,29 @@ def test_security_groups_are_advised_only_on_aws(diagnose):
         assert "security group" in only(diagnose(host() + log), "collective-timeout").remedy
         for start in ("", info("Using network IB"), host(provider="cxi")):
             assert "security group" not in only(diagnose(start + log), "collective-timeout").remedy
+
+
+def test_an_all_gather_of_lists_gives_the_groups_size_and_a_mismatch(diagnose):
+    def gathers(rank, size=8):
+        return timeout(rank, op="ALLGATHER", size=size).replace(f"Out={size}", f"Out={size * 4}")
+
+    log = "".join(map(gathers, range(3)))
+    assert named(diagnose(log)) == [(3, None)]
+    assert (
+        "rank 3 called all_gather of 5 values" in diagnose(log + gathers(3, 5)).culprits[0].reason
+    )
+
+
+def test_the_rank_that_sent_the_dump_signal_is_not_the_silent_one(diagnose):
+    assert named(diagnose(all_but([0]) + signalled(1, 9, 8))) == []
+
+
+def test_the_default_groups_counters_are_not_held_against_another_groups_call(diagnose):
+    waits = timeout(0, seq=5000, wording="2.1")
+    assert named(diagnose(waits + signalled(1, 22, 22))) == []
+    assert named(diagnose(waits + signalled(1, 4999, 4999))) == [(1, None)]
+
+
+def test_ranks_that_never_joined_any_collective(diagnose):
+    line = " - To our best knowledge, ranks [2, 3] are the lagging ranks that caused this timeout."
+    assert named(diagnose(line + "\n")) == [(2, None), (3, None)]

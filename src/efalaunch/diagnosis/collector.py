@@ -133,10 +133,11 @@ class Collector:
             if len(after) < _WRAPPED_TAIL and self._wrapped_bytes_left > 0:
                 self._read_wrapped(Piece(log.name, data, line))
         self._count_channels(repeats)
+        if piece and self._whole_job:
+            self._read_last_frames(piece)
+            self._note_ending(piece)
         for reader in (seen.tables, seen.ras, self._tracebacks):
             reader.end_file()
-        if piece and self._whole_job:
-            self._note_ending(piece)
 
     def _dispatch(self, message: Message, routes: list[Route]) -> None:
         rows: list[int] = []
@@ -183,8 +184,8 @@ class Collector:
             who = parts.get("host") or (UNNAMED if row.nameless else author)
             detail = row.detail.format(**parts) if parts or not row.capture else ""
             seen.sightings[index].add(who, order, times, message, detail)
-            if parts.get("time") and who in seen.sightings[index].details:
-                seen.sightings[index].times.setdefault(who, parts["time"])
+            if parts.get("time"):
+                seen.sightings[index].date(who, parts["time"], detail)
 
     def _raised(self, raised: Raised | None, heading: Message) -> None:
         """Keep an exception, unless a signature says more about it."""
@@ -222,6 +223,19 @@ class Collector:
             if new := [row for row in rows if row not in apart]:
                 done = index
                 self._record(Message.alone(piece.name, first + index, text), new)
+
+    def _read_last_frames(self, piece: Piece) -> None:
+        if b'  File "' not in piece.data[-8192:]:
+            return
+        lines = piece.data[-65536:].decode(errors="replace").split("\n")[-_LAST_LINES:]
+        first = piece.line_at(len(piece.data)) - len(lines) + 1
+        tail = [
+            Message.alone(piece.name, number, text[:2000])
+            for number, text in enumerate(lines, first)
+            if text.strip()
+        ]
+        if raised := self._tracebacks.from_frames(tail):
+            self._raised(raised, raised.message)
 
     def _note_ending(self, piece: Piece) -> None:
         seen, data = self.seen, piece.data.rstrip()

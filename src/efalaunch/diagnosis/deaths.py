@@ -16,11 +16,11 @@ from efalaunch.model.findings import Severity
 _SECOND_HAND = re.compile(
     r"ChildFailed|ProcessRaised|ProcessExited|CalledProcess|Signal|Dist(?:Backend|Network|Store)?Error"
     r"|Rendezvous|Ray(?:Actor|Task)|ActorDied|EngineDead|BrokenPipe|ConnectionReset|SystemExit"
-    r"|TrainingFailed|(?i:nccl)"
+    r"|TrainingFailed|UnexpectedStatus|(?i:nccl)"
 )
 _SECOND_HAND_TEXT = re.compile(
     r"(?i)nccl|gloo|exited unexpectedly|initialization failed|failed to start|see root cause"
-    r"|connection (?:closed|reset) by"
+    r"|connection (?:closed|reset) by|broken pipe"
 )
 _MAX_TEXT = 200
 
@@ -123,6 +123,9 @@ def _separate_runs(tables: list[Table]) -> Iterator[Claim]:
             closes_later = any(not later.ranks for later in tables[index + 1 : index + 2])
             if len(hosts) == 1 and table.ranks[0].host not in hosts:
                 leaders |= earlier.leaders if closes_later or not earlier.rows else {}
-        if len(leaders) > 1 or table.led_by_another_rank:
+        rivalled = table.rival and len({rank.host for rank in table.ranks}) <= 1
+        if rivalled:
+            yield Claim("separate-runs", "error", UNNAMED, ((1, table.rival),))
+        if len(leaders) > 1 or table.led_by_another_rank or rivalled:
             for (host, _), line in leaders.items():
                 yield Claim("separate-runs", "error", host or UNNAMED, ((0, line),))

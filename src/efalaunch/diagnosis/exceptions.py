@@ -4,17 +4,20 @@ import re
 from dataclasses import dataclass, field
 from itertools import islice
 
-from efalaunch.diagnosis.origin import torch_rank
+from efalaunch.diagnosis.origin import LABEL, labels_of, torch_rank
 from efalaunch.diagnosis.scanner import Message
 
 TRACEBACK_KEY = "Traceback (most recent call last)"
 LINE_KEYS = ("Error: ", "Exception: ")
 _MAX_EXCEPTIONS = 20_000
 _MAX_TRACEBACK_LINES = 600
+#: A frame is followed by its source, a line that points into that, and perhaps a gap.
+_AFTER_FRAME = 4
 
 _ENDINGS = "Error|Exception|Interrupt|Exit|Timeout|Iteration|Failure|Expired|NotFound|Quit"
 _NAMED = re.compile(
-    rf"(?:^|[:\]|>)] ?|\d )((?:[A-Za-z_]\w{{0,60}}\.){{0,12}}\w{{0,60}}(?:{_ENDINGS}))"
+    rf"(?:^|[:\]|>)] ?|\d |\dZ |stderr F )"
+    rf"((?:[A-Za-z_]\w{{0,60}}\.){{0,12}}\w{{0,60}}(?:{_ENDINGS}))"
     rf"(?:(?:\(\w{{1,60}}\))?: ?(.*)| *$)"
 )
 _ANY = re.compile(
@@ -30,7 +33,13 @@ _SURVIVED = re.compile(
     r"|never retrieved"
     r"|(?i:\bwarn(?:ing)?\b|retrying|ignoring)[^\n]*(?i:error|exception|fail|traceback)[^\n]*:\s*$"
 )
-_LABEL = re.compile(r"(?: *\d{1,7}: |\[\d+,\d+\]<stderr>: ?|\[default\d+\]:)?")
+#: What launchers, container runtimes and CloudWatch put before a line, and loggers do not.
+_LABEL = re.compile(
+    rf"(?:{LABEL}|[\d-]{{10}}T[\d:.]{{8,18}}(?:Z|[+-][\d:]{{5}}) (?:stderr F )?){{0,4}}"
+)
+_OUTER_FRAME = re.compile(r'  File "[^"]{1,300}", line \d{1,7}, in \S')
+#: Headings of stacks that are printed while the program runs on.
+_ONLY_A_STACK = re.compile(r"(?i)stack|traceback of|warn|Exception (?:ignored|in )")
 _WARNING = re.compile(r"\bWARN(?:ING)?\b|\bDEBUG\b|(?:^|[\[\]: ])W\d{4} ")
 
 
@@ -70,7 +79,12 @@ class Tracebacks:
         uncaught = rank is not None and prefix.rstrip().endswith(f"[rank{rank}]:")
         before = message.preceding(1)
         survived = not uncaught and (_SURVIVED.search(before + prefix) or _WARNING.search(prefix))
-        lines = (m for m in message.following(_MAX_TRACEBACK_LINES) if torch_rank(m.text) == rank)
+        own = ("", labels_of(message.text))
+        lines = (
+            line
+            for line in message.following(_MAX_TRACEBACK_LINES)
+            if torch_rank(line.text) == rank and (not own[1] or labels_of(line.text) in own)
+        )
         since_frame: int | None = None
         for line in lines:
             if match := _FRAME.search(line.text):
@@ -83,8 +97,9 @@ class Tracebacks:
             elif since_frame is not None:
                 since_frame += 1
         else:
-            # A frame is followed by its source, a line that points into that, and perhaps a gap.
-            cut_off = uncaught or (since_frame is not None and since_frame <= 4 and not survived)
+            cut_off = uncaught or (
+                since_frame is not None and since_frame <= _AFTER_FRAME and not survived
+            )
             return Raised("", "", message, rank, uncaught, frame) if cut_off else None
         self._read.add(line.line)
         after = "\n".join(m.text for m in islice(lines, 5))
@@ -107,6 +122,35 @@ class Tracebacks:
         ):
             return Raised(match[1], (match[2] or "").strip(), message, rank, tagged)
         return None
+
+    def from_frames(self, tail: list[Message]) -> Raised | None:
+        """A log of nothing but the middle of a traceback, or that ends in one with no heading."""
+        frames = [(n, at) for n, line in enumerate(tail) if (at := _OUTER_FRAME.search(line.text))]
+        if len(frames) < 2 or len(tail) - frames[-1][0] > _AFTER_FRAME + 1:
+            return None
+        last, rank = tail[frames[-1][0]], torch_rank(tail[frames[-1][0]].text)
+        prefix = last.text[: frames[-1][1].start()]
+        unindented = [line.text for line in tail if line.text[len(prefix) :][:1] != " "]
+        # One that has its heading, or a last line of the usual form, has been read.
+        if _WARNING.search(prefix) or any(
+            line.line in self._read for line in tail[frames[-1][0] :]
+        ):
+            return None
+        for line in tail[frames[-1][0] + 1 :]:
+            if (match := _unindented(line.text, prefix)) and not _SURVIVED.search(line.text):
+                ending = (match[1], (match[2] or "").strip(), line)
+                break
+            if line.text in unindented:
+                return None
+        else:
+            ending = ("", "", last)
+        if any(map(_ONLY_A_STACK.search, unindented)) or any(
+            TRACEBACK_KEY in t for t in unindented
+        ):
+            return None
+        found = filter(None, (_FRAME.search(tail[n].text) for n, _ in frames))
+        own = [f"{at[1]}:{at[2]}" for at in found if not _LIBRARY.search(at[1])]
+        return Raised(*ending, rank, False, own[-1] if own else "")
 
     def _within_limit(self) -> bool:
         self._count += 1

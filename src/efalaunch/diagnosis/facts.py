@@ -13,6 +13,7 @@ from efalaunch.diagnosis.observations import (
     Process,
     Setting,
 )
+from efalaunch.diagnosis.origin import task_in_prefix
 from efalaunch.diagnosis.scanner import Message
 
 #: Lines that every process logs, often many times; see Scanner.
@@ -109,6 +110,10 @@ def _communicator(seen: Observations, message: Message, match: re.Match[str]) ->
         host.nodes = max(host.nodes, int(match[3]))
     if message.device and 0 < int(message.device) < 16:
         host.top_device = max(host.top_device, int(message.device))
+    task = None if message.glued else task_in_prefix(message.text)
+    if task is not None and len(seen.label_hosts) < MAX_PROCESSES:
+        same = seen.label_hosts.get(task, host.name) == host.name
+        seen.label_hosts[task] = host.name if same else UNNAMED
     if ranks > seen.world_size:
         seen.world_size, seen.rank_hosts, seen.process_ranks = ranks, {}, {}
     if ranks == seen.world_size and len(seen.rank_hosts) < MAX_PROCESSES:

@@ -10,7 +10,13 @@ from efalaunch.diagnosis.citation import Citation, FirstLines
 from efalaunch.diagnosis.hang.dumps import Dump
 from efalaunch.diagnosis.hang.ras import RasReports
 from efalaunch.diagnosis.hang.watchdog import WatchdogLines
-from efalaunch.diagnosis.origin import host_in, host_in_prefix, rank_in_prefix, torch_rank
+from efalaunch.diagnosis.origin import (
+    host_in,
+    host_in_prefix,
+    rank_in_prefix,
+    task_in_prefix,
+    torch_rank,
+)
 from efalaunch.diagnosis.scanner import Message
 from efalaunch.diagnosis.signatures import Signature
 from efalaunch.diagnosis.tables import TableReader
@@ -34,8 +40,14 @@ class KernelLog(NamedTuple):
     file: str
 
 
-#: A host's name, or a rank or a file until its host is known.
-Author = str | int | KernelLog
+class Task(NamedTuple):
+    """The author of a line that has only srun's label."""
+
+    number: int
+
+
+#: A host's name, or a rank, a task or a file until its host is known.
+Author = str | int | Task | KernelLog
 
 
 def file_of(order: int) -> int:
@@ -110,6 +122,11 @@ class Sightings:
         if len(lines) < (_MAX_QUOTED if len(self.lines) == 1 else 1):
             lines.append((order, message.cite(self.signature.key)))
 
+    def date(self, who: Author, time: str, detail: str) -> None:
+        """Of an author's matches that give a time, the earliest is the one to tell."""
+        if who in self.details and (who not in self.times or time < self.times[who]):
+            self.times[who], self.details[who] = time, detail
+
 
 @dataclass
 class Death:
@@ -162,6 +179,8 @@ class Observations:
         self.named_hosts: dict[int, str] = {}
         #: The hosts of a launcher's tasks, which are ranks unless each starts ranks of its own.
         self.task_hosts: dict[int, str] = {}
+        #: The hosts that srun's labels stood before; UNNAMED where steps differ.
+        self.label_hosts: dict[int, str] = {}
         #: The size of the job as the program gave it.
         self.stated_size = 0
         #: The host that has each address.
@@ -225,6 +244,8 @@ class Observations:
             return host
         if (rank := rank_in_prefix(message.text)) is not None:
             return rank
+        if (task := task_in_prefix(message.text)) is not None:
+            return Task(task)
         return KernelLog(self.file_name) if _KERNEL.search(message.text) else UNNAMED
 
     def place_rank(self, rank: int, host: str) -> None:
@@ -238,6 +259,8 @@ class Observations:
             return self.rank_hosts.get(who) or self.named_hosts.get(who, UNNAMED)
         if isinstance(who, str):
             return who
+        if isinstance(who, Task):
+            return self.task_hosts.get(who.number) or self.label_hosts.get(who.number, UNNAMED)
         path = who.file
         for name in sorted((n for n in self.hosts if n and n in path), key=len, reverse=True):
             if re.search(rf"(?<![A-Za-z0-9]){re.escape(name)}(?![A-Za-z0-9]|-\d)", path):

@@ -19,11 +19,21 @@ _HOST_PREFIXES = (
     re.compile(r"\[([A-Za-z][\w.-]{0,62}):\d{4,10}\] "),  # Open MPI
     re.compile(rf"mpi/pmix\w*: \w+: {_NAME} \[\d+\]: "),
     re.compile(rf"error: {_NAME} \[\d+\] pmixp_"),
+    re.compile(rf"\[\d+,mpirank:\d+,{_NAME}\]<std"),  # SageMaker
+    re.compile(rf"^\[pod/{_NAME}/"),  # kubectl logs --prefix
     re.compile(r"pid=\d+, ip=([\d.]{7,15})\)"),  # Ray
     re.compile(r"^(\d+\.\d+\.\d+\.\d+|[a-z][\w.-]{0,60}\d[a-z]?): "),  # pdsh
 )
 _NOT_HOSTS = re.compile(r"(?i)(info|warn(ing)?|error|debug|rank\d+|.*\.(py|cc|cpp|cu|h))")
-_MPI_RANK = re.compile(r"\[\d+,(\d{1,7})\]<std")
+_MPI_RANK = re.compile(r"[\[@]\d+,(?:mpirank:)?(\d{1,7})(?:,[\w.-]{1,63})?\]<std")
+_TASK = re.compile(r" {0,5}(\d{1,6}): ")
+#: One of the labels with which srun, mpirun, torchrun, Ray, kubectl and pdsh tell writers apart.
+LABEL = (
+    r" {0,5}\d{1,6}: |\[[\w@,:.-]{1,100}\]<std(?:err|out)>: ?|\[(?:default|trainer)\d+\]:"
+    r"|\([\w\[\]=. ]{1,80} pid=\d+(?:, ip=[\d.]+)?\) |\[pod/[\w./-]{1,200}\] "
+    r"|(?:[\d.]{7,15}|[a-z][\w.-]{0,60}\d): "
+)
+_LABELS = re.compile(f"(?:{LABEL}){{0,4}}")
 _TORCH_RANK = re.compile(r"\[rank(\d{1,7})\]")
 #: Ray's mark on a line that stands for several.
 REPEATED = re.compile(r"\[repeated (\d{1,6})x across cluster\]")
@@ -52,6 +62,18 @@ def rank_in_prefix(text: str) -> int | None:
     """The global rank that PyTorch or mpirun put before a line."""
     match = _TORCH_RANK.search(text, 0, 240) or _MPI_RANK.search(text, 0, 240)
     return int(match[1]) if match else None
+
+
+def task_in_prefix(text: str) -> int | None:
+    """The task that `srun --label` put before a line."""
+    match = _TASK.match(text)
+    return int(match[1]) if match else None
+
+
+def labels_of(text: str) -> str:
+    """The launchers' labels with which a line starts."""
+    match = _LABELS.match(text)
+    return match[0].strip() if match else ""
 
 
 def torch_rank(text: str) -> int | None:

@@ -120,7 +120,11 @@ def read_log(
         collector.seen.host(host)
     collector.read(LogFile(path, name))
     job = Job(collector.seen, hardware, bare_proof)
-    claims = (one for one in claims_of(job) if not causes()[one.id].about_job)
+    claims = (
+        replace(one, severity="warning") if one.signature and one.signature.survivable else one
+        for one in claims_of(job)
+        if not causes()[one.id].about_job
+    )
     return Reading(findings_of(claims, job), collector.seen.tables.tables, _named_hosts(job))
 
 
@@ -185,7 +189,7 @@ def _recognised(seen: Observations) -> bool:
     return not seen.collected and bool(
         seen.saw_nccl
         or any(t.rows or t.ranks or t.has_header or t.out_of_bounds for t in seen.tables.tables)
-        or any(row.severity != "info" for row in signatures)
+        or any(row.severity != "info" and not row.inconclusive for row in signatures)
         or any(host.facts.keys() - {"nccl quoted"} for host in seen.hosts.values())
     )
 

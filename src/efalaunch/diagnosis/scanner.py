@@ -66,8 +66,8 @@ class Message:
         window = self._piece.data[self._offset : self._offset + size]
         return window + self._piece.after[: size - len(window)]
 
-    def following(self, most: int) -> Iterator["Message"]:
-        """The lines after this one."""
+    def following(self, most: int, *, blank: bool = False) -> Iterator["Message"]:
+        """The lines after this one. Some exports put a blank one after each."""
         piece = self._piece
         lines = io.BytesIO(self.bytes_after(min(_AFTER + 400 * most, 1 << 17)))
         # What a container runtime held in one record is now parted by carriage returns.
@@ -81,12 +81,12 @@ class Message:
                 for part in line.decode(errors="replace").rstrip("\n").split("\r")
             ),
         )
-        for number, text in islice(texts, most):
+        for number, text in islice((pair for pair in texts if blank or pair[1].strip()), most):
             yield Message(Piece(piece.name, b"", number), 0, text[:_AFTER])
 
     def continuation(self) -> str:
         """The next lines, as far as they could be the rest of this one, wrapped."""
-        return "".join(takewhile(continues, (line.text for line in self.following(3))))
+        return "".join(takewhile(continues, (line.text for line in self.following(3, blank=True))))
 
     def preceding(self, most: int) -> str:
         """The lines before this one, as far as the piece holds them."""

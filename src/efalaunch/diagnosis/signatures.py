@@ -62,6 +62,8 @@ class Signature:
     nameless: bool = False
     #: Jobs also outlive this, so it is only a warning if the log goes on or the job finished.
     survivable: bool = False
+    #: A warning that failing jobs also give, so a log with nothing else is not called healthy.
+    inconclusive: bool = False
 
     def matches(self, text: str) -> bool:
         """Whether a message is an instance of this signature."""

@@ -43,6 +43,17 @@ _TYPED = {
 }
 _TYPOGRAPHY = re.compile(b"|".join(_TYPED))
 _JSON_LINE = re.compile(rb'\n\{ ?"[^\n]*')
+#: A record's text in `aws logs get-log-events`, whose other lines are blanked; and the rows of the
+#: console's CSV and of its table.
+_EVENT = re.compile(rb'(?m)^ +"message": ("[^\n]*"),? *$')
+_EVENT_REST = re.compile(
+    rb'(?m)^ +(?:[{}],?|"(?:timestamp|ingestionTime|logStreamName|eventId)": [^\n]*)$'
+)
+_CSV_ROW = re.compile(rb'(?m)^\d{13},(?:"([^\n]*)"|([^"\n][^\n]*))$')
+_TABLE_ROW = re.compile(rb"(?m)^\| \d{13} \| ([^\n]*)\|$")
+_EXPORT = re.compile(rb'\n(?:(?:\| )?\d{13}(?:,| \|)| +"message": ")')
+_QUOTED = {b"\\n": b"\r", b"\\t": b" ", b'\\"': b'"', b"\\'": b"'"}
+_QUOTING = re.compile(b"|".join(map(re.escape, _QUOTED)))
 _JSON_TEXT_KEYS = ("log", "message", "msg", "MESSAGE", "@message", "textPayload", "text", "line")
 
 
@@ -216,6 +227,10 @@ def _plain(piece: bytes) -> bytes:
         piece = _ESCAPES.sub(b"", piece)
     if b"\r" in piece:
         piece = piece.replace(b"\r\n", b"\n")
+    if _EXPORT.search(b"\n" + piece[:2048]):
+        piece = _unexported(piece)
+    if b"\\" in piece and piece.count(b"\\n") > 1:
+        piece = b"\n".join(map(_unquoted, piece.split(b"\n")))
     if b"\t" in piece:
         piece = piece.replace(b"\t", b" ")
     if b"\xc2" in piece:
@@ -223,6 +238,24 @@ def _plain(piece: bytes) -> bytes:
     if b"\xe2" in piece:
         piece = _TYPOGRAPHY.sub(lambda match: _TYPED[match[0]], piece)
     return piece
+
+
+def _unexported(piece: bytes) -> bytes:
+    piece = _CSV_ROW.sub(lambda row: row[2] or row[1].replace(b'""', b'"'), piece)
+    piece = _TABLE_ROW.sub(lambda row: row[1].rstrip(), piece)
+    if b'"timestamp": ' not in piece:
+        return piece
+    return _EVENT.sub(
+        lambda event: _JSON_LINE.sub(_unwrap_json, b'\n{"log":%s}' % event[1])[1:],
+        _EVENT_REST.sub(b"", piece),
+    )
+
+
+def _unquoted(line: bytes) -> bytes:
+    """Ansible, SageMaker and Python's exceptions quote a whole log as one string."""
+    if line.count(b"\\n") < 2:
+        return line
+    return _QUOTING.sub(lambda match: _QUOTED[match[0]], line)
 
 
 def _unwrap_json(match: re.Match[bytes]) -> bytes:

@@ -117,6 +117,8 @@ class Table:
     led_by_another_rank: bool = False
     #: It starts before the table before it has ended.
     interrupts: bool = False
+    #: The line on which a second run starts in the middle of its heading.
+    rival: str = ""
 
 
 class TableReader:
@@ -131,10 +133,13 @@ class TableReader:
         self._pending = ""
         #: The rows of the line being read. CloudWatch's console pastes each message twice.
         self._line, self._on_line = 0, set[Row]()
+        #: The last line of options or of a rank, until the table's header.
+        self._heading_at = 0
 
     def end_file(self) -> None:
         """No table continues into the next file."""
         self._open, self._pending, self._line = None, "", 0
+        self._heading_at = 0
 
     def _table(self, message: Message, finished: Callable[[Table], object]) -> Table:
         """The open table, or a new one if this line cannot belong to it."""
@@ -149,21 +154,36 @@ class TableReader:
     def on_start(self, message: Message) -> None:
         """`# Collective test starting`."""
         if match := _COLLECTIVE.search(message.text):
+            self._note_rival(message)
             self._table(message, lambda _: True).collective = match[1]
 
     def on_options(self, message: Message) -> None:
         """`# nThread 1 nGpus 1 ...`, the first line in older versions."""
+        self._note_rival(message)
         self._table(message, lambda t: t.ranks or t.rows or t.has_header or _closed(t))
+        self._heading_at = message.line
+
+    def _note_rival(self, message: Message) -> None:
+        """A run that failed would have said so before the next began."""
+        table, gap = self._open, message.line - self._heading_at
+        if not (table and self._heading_at and 1 <= gap <= 4) or table.has_header or table.rows:
+            return
+        between = message.preceding(gap).split("\n")[:-1]
+        # Some consoles repeat every line.
+        if all("#" in line for line in between) and between[-1:] != [message.text]:
+            table.rival = message.cite()
 
     def on_rank(self, message: Message) -> None:
         """`# Rank 0 Group 0 Pid ...`."""
         for match in _RANK.finditer(message.text):
             rank, group, pid, host, device = match.groups()
             table = self._table(message, lambda t: t.rows or _closed(t))
+            self._heading_at = message.line
             if self._ranks < MAX_RANKS:
                 if int(rank) == 0:
                     table.leaders[printable(host), pid] = message.cite()
-                    table.led_by_another_rank |= bool(rank_in_prefix(message.text))
+                    label = "[" + message.text[: match.start()][-80:].rpartition("[")[2]
+                    table.led_by_another_rank |= bool(rank_in_prefix(label))
                 self._ranks += 1
                 table.ranks.append(
                     Rank(int(rank), int(group) if group else None, host, int(device))

@@ -27,7 +27,7 @@ _RANK = re.compile(
     r"-- GPU .{1,40} managed by process (\d{1,10}) on node ([\w.:-]{1,80})"
 )
 _PROCESS = re.compile(r"Process (\d{1,10}) on node ([\w.:-]{1,80}) managing GPU")
-_TOTALS = re.compile(r"(?:^|: ) *(?:\d+ +){2}(?:\d+ +\d+ +)?(\d{1,7}) *$")
+_TOTALS = re.compile(r"\d +\d+ +(\d{1,7}) *$")
 _GROUP = re.compile(r"(\d{1,7}) +\d+ +\d+ +[\d-]+ +(\d{1,7}) +\d+ +[A-Z,]+ +[A-Z,]+ *$")
 _JSON_START = re.compile(r'^\{\s*"', re.MULTILINE)
 

@@ -8,6 +8,8 @@ from efalaunch.diagnosis.hang.watchdog import DEFAULT, UNKNOWN, Report, Watchdog
 
 #: Each rank numbers these for itself.
 _TRANSFERS = ("send", "recv", "coalesced", "recvanysource")
+#: With tensors of different sizes, the watchdog would see broadcasts or reductions instead.
+_EVEN_LISTS = frozenset({"all_gather", "reduce_scatter"})
 
 Reports = dict[int, Report]
 
@@ -90,7 +92,7 @@ def _mismatch(waiting: Reports) -> Stall | None:
     sized = all(one.elements for one in there.values())
     calls = {
         rank: f"{one.operation} of {one.elements[0]:,} values"
-        if sized and one.elements and one.operation in SAME_SIZE
+        if sized and one.elements and one.operation in SAME_SIZE | _EVEN_LISTS
         else one.operation
         for rank, one in there.items()
     }
@@ -100,10 +102,12 @@ def _mismatch(waiting: Reports) -> Stall | None:
 
 def _absent(reports: Reports, waiting: Reports, busy: set[int]) -> Stall | None:
     seq = min(one.seq or 0 for one in waiting.values())
+    # Without its counters, the waiting ranks' group is a guess, which the numbers must bear out.
+    least = 0 if any(one.enqueued is not None for one in waiting.values()) else seq - 1
     absent = sorted(
         rank
         for rank, one in reports.items()
-        if rank not in busy and one.enqueued is not None and one.enqueued < seq
+        if rank not in busy and one.enqueued is not None and least <= one.enqueued < seq
     )
     if not absent:
         return None
@@ -174,6 +178,9 @@ def _members(reports: Reports, world: int) -> tuple[list[int], bool]:
         # These two split a tensor evenly over the group.
         if one.operation in ("all_gather_into_tensor", "reduce_scatter_tensor") and one.elements:
             size = min(max(one.elements) // max(1, min(one.elements)), 1 << 20)
+        elif one.operation in _EVEN_LISTS and one.elements and min(one.elements):
+            parts, rest = divmod(max(one.elements), min(one.elements))
+            size = parts if not rest and high.local_rank < parts <= 1 << 20 else size
     count = min(max(size, high.local_rank + 1), 1 << 20)
     return [start + stride * index for index in range(count)], size > high.local_rank
 

@@ -11,7 +11,7 @@ KEYS = (
     "WorkNCCL(", "Watchdog caught coll", "ast enqueued", "Timeout at NCCL work",
     "detected by watchdog at work", "Received a dump signal", "NCCL operations have failed",
 )  # fmt: skip
-NAMING_KEYS = ("didn't join collective", "failed to pass monitoredBarrier")
+NAMING_KEYS = ("didn't join collective", "are the lagging ranks", "failed to pass monitoredBarrier")
 #: The name of the default group, and the stand-in for one that a line does not name.
 DEFAULT, UNKNOWN = "0", ""
 _MAX_REPORTS = 262_144
@@ -33,6 +33,8 @@ _NEXT_MESSAGE = re.compile(r"(?=\[rank\d+\]: ?\[[EWIF])")
 _NOT_JOINED = re.compile(
     r"\[([\d, ]{1,2000})\] finished collective #\d+, but didn't join collective #(\d+)"
 )
+_NEVER_JOINED = re.compile(r"ranks \[([\d, ]{1,2000})\] are the lagging")
+_SIGNALLED = re.compile(r"timeoutfromrank(\d{1,7})")
 _NOT_AT_BARRIER = re.compile(r"Ranks? (\d[\d, ]{0,2000}) failed to pass monitoredBarrier")
 
 
@@ -81,6 +83,8 @@ class WatchdogLines:
         """TORCH_NCCL_DESYNC_DEBUG's report, and a monitored barrier's."""
         if match := _NOT_JOINED.search(message.text):
             call = f"collective {match[2][:18]}"
+        elif match := _NEVER_JOINED.search(message.text):
+            call = "any collective"
         elif match := _NOT_AT_BARRIER.search(message.text):
             call = "a monitored barrier"
         else:
@@ -98,6 +102,8 @@ class WatchdogLines:
         )
         if own and rank is not None and len(self.timed_out) < _MAX_REPORTS:
             self.timed_out.add(rank)
+        if (sender := _SIGNALLED.search(packed)) and len(self.timed_out) < _MAX_REPORTS:
+            self.timed_out.add(int(sender[1]))
         work, counters = _WORK.search(packed), _COUNTERS.search(packed)
         if rest is None and not (counters or (work and work[0][-1] == ")") or (work and work[3])):
             packed += message.continuation().replace(" ", "")
