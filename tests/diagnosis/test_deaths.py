@@ -264,7 +264,7 @@ def test_a_traceback_with_neither_heading_nor_last_line(diagnose, prefix):
     "log",
     [
         frames() + STEPS,
-        frames() + "done\n",
+        frames() + "Done\n",
         "Stack (most recent call last):\n" + frames(),
         frames("W0102 03:04:05 torch/_dynamo/utils.py:9] "),
         "Exception ignored in: <function>\n" + traceback("data.Missing"),
@@ -342,3 +342,13 @@ def test_the_acceptance_reader_only_warns_of_what_jobs_outlive(tmp_path):
     line = "libfabric:1:2::efa:cq:efa_rdm_txe_handle_error():7<warn> err: 5, message: Bad (12)\n"
     (tmp_path / "a.log").write_text(host() + line)
     assert [f.severity for f in read_log(tmp_path / "a.log", "node-1").findings] == ["warning"]
+
+
+def test_a_traceback_on_one_line(diagnose):
+    summary = only(diagnose(traceback().replace("\n", " ")), "program-exception").summary
+    assert "KeyError: 'label' (/job/train.py:17)" in summary
+
+
+def test_nvshmems_reason_on_the_next_line(diagnose):
+    log = "/src/init.cu:9: non-zero status: 7 \nconnect EPS failed \n"
+    assert "It says: connect EPS failed." in only(diagnose(log), "nvshmem-failed").summary

@@ -24,6 +24,7 @@ _ANY = re.compile(
     r"((?:[A-Za-z_]\w{0,60}\.){0,12}(?:[A-Z][a-z]\w{0,60}|(?<=\.)\w{0,20}(?:error|timeout)))"
     r"(?:: (.*)|$)"
 )
+_RUN_IN = re.compile(r" ((?:\w{1,60}\.){0,12}\w{1,60}(?:Error|Exception)): (.{0,200})")
 _ZEROES = str.maketrans("123456789", "0" * 9)
 _FRAME = re.compile(r'File "([^"]{1,300})", line (\d{1,7})(?:, in (\S{1,80}))?')
 _LIBRARY = re.compile(r"(?:site|dist)-packages/|lib/python[\d.]+/|^<")
@@ -79,6 +80,10 @@ class Tracebacks:
         uncaught = rank is not None and prefix.rstrip().endswith(f"[rank{rank}]:")
         before = message.preceding(1)
         survived = not uncaught and (_SURVIVED.search(before + prefix) or _WARNING.search(prefix))
+        rest = message.text.partition(TRACEBACK_KEY)[2]
+        # Some viewers and forms turn the ends of lines into spaces.
+        if _FRAME.search(rest) and (flat := _RUN_IN.search(rest)) and not survived:
+            return Raised(flat[1], flat[2].strip(), message, rank, uncaught, _own_frame(rest))
         own = ("", labels_of(message.text))
         lines = (
             line
@@ -124,37 +129,35 @@ class Tracebacks:
         return None
 
     def from_frames(self, tail: list[Message]) -> Raised | None:
-        """A log of nothing but the middle of a traceback, or that ends in one with no heading."""
+        """A traceback with no heading, in which the last lines of a log end."""
         frames = [(n, at) for n, line in enumerate(tail) if (at := _OUTER_FRAME.search(line.text))]
-        if len(frames) < 2 or len(tail) - frames[-1][0] > _AFTER_FRAME + 1:
+        if len(frames) < 2 or any(TRACEBACK_KEY in line.text for line in tail):
             return None
-        last, rank = tail[frames[-1][0]], torch_rank(tail[frames[-1][0]].text)
-        prefix = last.text[: frames[-1][1].start()]
-        unindented = [line.text for line in tail if line.text[len(prefix) :][:1] != " "]
-        # One that has its heading, or a last line of the usual form, has been read.
-        if _WARNING.search(prefix) or any(
-            line.line in self._read for line in tail[frames[-1][0] :]
-        ):
+        last, at = frames[-1]
+        prefix, after = tail[last].text[: at.start()], tail[last + 1 :]
+        if len(after) > _AFTER_FRAME or any(line.line in self._read for line in after):
             return None
-        for line in tail[frames[-1][0] + 1 :]:
-            if (match := _unindented(line.text, prefix)) and not _SURVIVED.search(line.text):
-                ending = (match[1], (match[2] or "").strip(), line)
-                break
-            if line.text in unindented:
-                return None
-        else:
-            ending = ("", "", last)
-        if any(map(_ONLY_A_STACK.search, unindented)) or any(
-            TRACEBACK_KEY in t for t in unindented
-        ):
+        above = [line.text for line in tail[:last] if not line.text.startswith(" ", len(prefix))]
+        if _WARNING.search(prefix) or any(map(_ONLY_A_STACK.search, above[-3:])):
             return None
-        found = filter(None, (_FRAME.search(tail[n].text) for n, _ in frames))
-        own = [f"{at[1]}:{at[2]}" for at in found if not _LIBRARY.search(at[1])]
-        return Raised(*ending, rank, False, own[-1] if own else "")
+        rank, frame = torch_rank(prefix), _own_frame("\n".join(tail[n].text for n, _ in frames))
+        for line in after:
+            if not line.text.startswith(" ", len(prefix)):
+                match = _unindented(line.text, prefix)
+                # With no heading, one plain word is more likely the program's own output.
+                if not match or not ("." in match[1] or _NAMED.search(match[1])):
+                    return None
+                return Raised(match[1], (match[2] or "").strip(), line, rank, False, frame)
+        return Raised("", "", tail[last], rank, False, frame)
 
     def _within_limit(self) -> bool:
         self._count += 1
         return self._count <= 2 * _MAX_EXCEPTIONS
+
+
+def _own_frame(text: str) -> str:
+    own = [f"{path}:{line}" for path, line, _ in _FRAME.findall(text) if not _LIBRARY.search(path)]
+    return own[-1] if own else ""
 
 
 def _unindented(text: str, prefix: str) -> re.Match[str] | None:
