@@ -352,3 +352,22 @@ def test_a_traceback_on_one_line(diagnose):
 def test_nvshmems_reason_on_the_next_line(diagnose):
     log = "/src/init.cu:9: non-zero status: 7 \nconnect EPS failed \n"
     assert "It says: connect EPS failed." in only(diagnose(log), "nvshmem-failed").summary
+
+
+def test_the_host_that_failed_before_its_peers_lost_it_comes_first(diagnose):
+    failed = "gpu-1: Test NCCL failure common.cu:900 'internal error'\n"
+    result = diagnose(failed + CLOSED)
+    assert [(f.id, f.nodes) for f in result.findings] == [
+        ("nccl-error", ("gpu-1",)),
+        ("peer-exited", ("gpu-0",)),
+    ]
+    assert ids(diagnose(CLOSED + failed)) == ["peer-exited"]
+
+
+def test_torchruns_list_of_failures_gives_the_host_without_its_root_cause(diagnose):
+    assert only(diagnose(ROOT_CAUSE.partition("\n")[2]), "job-died").nodes == ("gpu-1",)
+
+
+def test_ipythons_traceback_that_is_cut_off(diagnose):
+    log = "KeyError          Traceback (most recent call last)\nCell In[3], line 1\n"
+    assert "raised KeyError" in only(diagnose(log), "program-exception").summary

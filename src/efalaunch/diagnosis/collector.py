@@ -270,5 +270,6 @@ def _captured(row: Signature, message: Message) -> dict[str, str]:
     text = message.text
     if text.count("(") > text.count(")"):
         text = f"{text} {message.continuation().strip()}"
+    text = message.preceding(row.back) + text if row.back else text
     match = re.search(row.capture, safe("\n".join([text, *more])), re.DOTALL)
     return match.groupdict("") if match else {}

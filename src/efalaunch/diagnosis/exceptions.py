@@ -25,6 +25,8 @@ _ANY = re.compile(
     r"(?:: (.*)|$)"
 )
 _RUN_IN = re.compile(r" ((?:\w{1,60}\.){0,12}\w{1,60}(?:Error|Exception)): (.{0,200})")
+#: IPython, in which SageMaker's jobs are often started, names the exception in the heading.
+_IPYTHON = re.compile(r"\b(\w{1,60}(?:Error|Exception)) {2,}$")
 _ZEROES = str.maketrans("123456789", "0" * 9)
 _FRAME = re.compile(r'File "([^"]{1,300})", line (\d{1,7})(?:, in (\S{1,80}))?')
 _LIBRARY = re.compile(r"(?:site|dist)-packages/|lib/python[\d.]+/|^<")
@@ -102,6 +104,8 @@ class Tracebacks:
             elif since_frame is not None:
                 since_frame += 1
         else:
+            if shown := _IPYTHON.search(prefix):
+                return Raised(shown[1], "", message, rank, uncaught, frame)
             cut_off = uncaught or (
                 since_frame is not None and since_frame <= _AFTER_FRAME and not survived
             )

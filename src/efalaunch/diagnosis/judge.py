@@ -41,6 +41,7 @@ def findings_of(claims: Iterable[Claim], job: Job, others: Sequence[Finding] = (
     _fold_milder(groups)
     _promote_before_death(groups)
     stages = _stages(groups)
+    _promote_before_echo(groups, stages)
     _drop_explained(groups, stages)
     ordered = sorted(groups.values(), key=lambda group: min(map(_first_seen, group)))
     explained = bool(set(stages.values()) - {"set-up", "fallback", "ending"})
@@ -66,6 +67,18 @@ def _promote_before_death(groups: Groups) -> None:
                 replace(c, severity="error") for c in groups.pop((id, "warning"))
             ]
             return
+
+
+def _promote_before_echo(groups: Groups, stages: dict[str, str]) -> None:
+    """A host whose call failed before others saw a peer leave is that peer, whatever its reason."""
+    known = {id for id, stage in stages.items() if stage not in ("unexplained", "ending")}
+    if known != {"peer-exited"}:
+        return
+    echoes = groups["peer-exited", "error"]
+    first, hosts = min(map(_first_seen, echoes)), {UNNAMED, *(one.host for one in echoes)}
+    failed = groups.get(("nccl-error", "error"), [])
+    if earlier := [one for one in failed if one.host not in hosts and _first_seen(one) < first]:
+        groups["nccl-error", "error"], stages["nccl-error"] = earlier, "communication"
 
 
 def _stages(groups: Groups) -> dict[str, str]:
@@ -120,7 +133,8 @@ def _drop_explained(groups: Groups, stages: dict[str, str]) -> None:
         if severity == "error" and stages[id] not in ("unexplained", "ending")
     ]
     if any(stage not in ("set-up", "fallback") for stage, _ in known):
-        groups.pop(("nccl-error", "error"), None)
+        if stages.get("nccl-error") == "unexplained":
+            groups.pop(("nccl-error", "error"), None)
         # What the launcher adds to a known cause is the node.
         died = groups.pop(("job-died", "error"), [])
         if placed := [one for one in died if one.host and _names_host(one)]:

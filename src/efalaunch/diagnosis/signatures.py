@@ -55,6 +55,8 @@ class Signature:
     #: The group `time` picks the earliest of several nodes' reports.
     capture: str = ""
     reach: int = 0
+    #: How many lines before it `capture` also sees.
+    back: int = 0
     detail: str = ""
     #: The group `rank` is a rank of the whole job, which ran on `host`.
     global_rank: bool = False
