@@ -104,7 +104,8 @@ _VALUES = {"string": _STRING, "escaped": re.compile(r'[^"\n]*(?=\\")'), "listed"
 
 #: What `hide` was given, each with the pattern that finds it. Replaced whole, for other threads.
 _hidden: dict[str, re.Pattern[str]] = {}
-_per_thread = threading.local()
+#: The database serves one scan at a time, and must not be compiled by each node's thread.
+_scanning = threading.Lock()
 
 
 @lru_cache(maxsize=4096)
@@ -160,13 +161,8 @@ def redact_bytes(data: bytes) -> bytes:
     if not data:
         return data
     ends: list[int] = []
-    if not hasattr(_per_thread, "scratch"):
-        import hyperscan
-
-        _per_thread.scratch = hyperscan.Scratch(_database())
-    _database().scan(
-        data, lambda _id, _start, end, *_: ends.append(end), scratch=_per_thread.scratch
-    )
+    with _scanning:
+        _database().scan(data, lambda _id, _start, end, *_: ends.append(end))
     for value in _hidden:
         literal = value.encode(errors="surrogateescape")
         end = 0
