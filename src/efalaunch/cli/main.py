@@ -1,6 +1,9 @@
 """The `efalaunch` command."""
 
+import atexit
+import gc
 import pkgutil
+import sys
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated
@@ -84,5 +87,10 @@ def build_app() -> typer.Typer:
 
 def main() -> None:
     """Run the command line."""
+    # Our CPU time is billed at the cluster's rate. Python's defaults spend a tenth of it looking
+    # for cycles, and on waking hundreds of threads that wait for the interpreter.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+    sys.setswitchinterval(0.05)
     protect_streams()
     build_app()(prog_name="efalaunch")

@@ -1,6 +1,8 @@
 """`efalaunch-sim`: run a command inside a throwaway simulated account."""
 
 import argparse
+import atexit
+import gc
 import importlib.util
 import json
 import os
@@ -98,6 +100,9 @@ def _write(path: Path, document: object) -> bool:
 
 def main() -> int:
     """The command's exit code, or 2 if the simulator could not do its part."""
+    # Starting and ending would otherwise spend a fifth of their time looking for cycles.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     parser = _parser()
     options = parser.parse_args()
     if importlib.util.find_spec("moto") is None:

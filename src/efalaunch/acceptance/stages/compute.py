@@ -94,23 +94,33 @@ def _test(session: Session, kind: str, node: str) -> None:
 
 
 def _assess(run: Run) -> Assessment:
+    """Comparing thousands of GPUs is slow, so it is repeated only for new evidence."""
     if run not in _assessments:
-        firsts, retests = _measurements(run, _FIRST), _measurements(run, _RETEST)
-        subjects = [
-            Subject(
-                node=node,
-                gpu=gpu,
-                first=firsts[node][gpu.index],
-                retest=retests[node][gpu.index] if node in retests else None,
-                instance_type=run.type_of(node),
-                driver=run.facts[node].versions.get("driver"),
-                shared=run.facts[node].busy != (),
-            )
-            for node in firsts
-            for gpu in run.facts[node].gpus
-        ]
-        _assessments[run] = Assessment(subjects)
+        evidence = (
+            *(tuple(run.texts(kind).items()) for kind in (_FIRST, _RETEST)),
+            *((node, run.type_of(node), run.raw.text(node, "probe")) for node in run.facts),
+        )
+        _assessments[run] = run.raw.remember(
+            ("every GPU",), evidence, lambda: Assessment(_subjects(run))
+        )
     return _assessments[run]
+
+
+def _subjects(run: Run) -> list[Subject]:
+    firsts, retests = _measurements(run, _FIRST), _measurements(run, _RETEST)
+    return [
+        Subject(
+            node=node,
+            gpu=gpu,
+            first=firsts[node][gpu.index],
+            retest=retests[node][gpu.index] if node in retests else None,
+            instance_type=run.type_of(node),
+            driver=run.facts[node].versions.get("driver"),
+            shared=run.facts[node].busy != (),
+        )
+        for node in firsts
+        for gpu in run.facts[node].gpus
+    ]
 
 
 def _measurements(run: Run, kind: str) -> dict[str, dict[int, Measurement]]:
