@@ -11,6 +11,8 @@ from pathlib import Path
 import boto3
 from botocore.config import Config
 
+from tests.forked import run_forked
+
 _WAIT = "import json, os, sys; print(json.dumps(dict(os.environ)), flush=True); sys.stdin.read()"
 
 
@@ -49,13 +51,18 @@ class Simulator:
 
     def start(self, *argv, env=None, **options):
         """Start a command inside the simulator. `env` adds variables; None removes one."""
-        merged = {k: str(v) for k, v in (self.env | (env or {})).items() if v is not None}
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         options = {"cwd": self.folder, "text": True, **pipes, **options}
-        return subprocess.Popen([str(word) for word in argv], env=merged, **options)
+        return subprocess.Popen([str(word) for word in argv], env=self._environment(env), **options)
+
+    def _environment(self, changes):
+        return {k: str(v) for k, v in (self.env | (changes or {})).items() if v is not None}
 
     def run(self, *argv, input=None, timeout=300, **options):
         """Run a command inside the simulator, to its end."""
+        if argv[0] == "efalaunch" and input is None and options.keys() <= {"env", "cwd"}:
+            env, cwd = self._environment(options.get("env")), options.get("cwd", self.folder)
+            return run_forked([str(word) for word in argv], env, cwd, timeout)
         if input is not None:
             options["stdin"] = subprocess.PIPE
         with self.start(*argv, **options) as process:
