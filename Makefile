@@ -24,10 +24,10 @@ help: ## List the targets
 demo: $(VENV)/.sim ## Accept a simulated two-node cluster; needs no AWS account and no Node
 	$(BIN)/efalaunch-sim -- efalaunch accept --type p5.48xlarge --count 2
 
-test: setup ## Run the tests; ARGS goes to pytest
+test: $(VENV)/.dev ## Run the tests; ARGS goes to pytest
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile --ignore tests/real $(ARGS)
 
-test-real: $(VENV)/.dev ## Run the tests against real programs, as root on Debian; ARGS goes to pytest
+test-real: setup ## Run the tests against real programs, as root on Debian; ARGS goes to pytest
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile -o testpaths=tests/real $(ARGS)
 
 lint: $(VENV)/.dev ## Check style, types and the direction of imports

@@ -28,6 +28,11 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
+def installed(program):
+    """The path of a program that .ci/run installs."""
+    return shutil.which(program) or unavailable(f"not installed: {program}")
+
+
 def cached(name, key, build):
     """The folder that `build(folder)` filled. It is built again only when `key` changes.
 

@@ -11,15 +11,16 @@ from pathlib import Path
 import pytest
 
 from tests.infra.templates import TEMPLATE, assert_replaces_nothing, released
+from tests.real import fetch
 from tests.simulator import Simulator
 
 ROOT = Path(__file__).parents[2]
 CDK = ROOT / "node_modules" / ".bin" / "cdk"
 
-pytestmark = pytest.mark.skipif(not shutil.which("node"), reason="the CDK needs Node")
-
 
 def run(*argv, cwd, env=os.environ):
+    fetch.installed("node")
+    fetch.installed(argv[0])
     env = {**env, "JSII_SILENCE_WARNING_END_OF_LIFE_NODE_VERSION": "20"}
     done = subprocess.run(argv, cwd=cwd, env=env, capture_output=True, text=True, timeout=480)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -60,7 +61,6 @@ def test_the_constructs_can_be_reused_and_cdk_nag_is_clean(tmp_path):
     assert_replaces_nothing(released("own-app-1"), own)
 
 
-@pytest.mark.skipif(not CDK.exists(), reason="the CDK CLI is not installed; run `make setup`")
 def test_cdk_deploy_then_up_and_each_tool_updates_the_others_stack(project):
     with Simulator("--bare") as sim:
 

@@ -1,7 +1,6 @@
 """The example workflow is valid, and its shell steps do what they say."""
 
 import json
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -9,10 +8,11 @@ import pytest
 import yaml
 
 from efalaunch.report.document import to_json
+from tests.real import fetch
 from tests.report import records
 from tests.simulator import Simulator
 
-WORKFLOW = Path(__file__).parents[1] / "examples" / "scheduled-acceptance.yml"
+WORKFLOW = Path(__file__).parents[2] / "examples" / "scheduled-acceptance.yml"
 STEPS = {s.get("name"): s for s in yaml.safe_load(WORKFLOW.read_text())["jobs"]["accept"]["steps"]}
 
 
@@ -29,9 +29,9 @@ def run_step(sim, name, folder, cluster):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not installed")
 def test_the_workflow_passes_actionlint():
-    lint = subprocess.run(["actionlint", WORKFLOW], capture_output=True, text=True, timeout=120)
+    argv = [fetch.installed("actionlint"), WORKFLOW]
+    lint = subprocess.run(argv, capture_output=True, text=True, timeout=120)
     assert (lint.returncode, lint.stdout) == (0, "")
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from efalaunch.report.page import render_page
 from efalaunch.report.words import shown
+from tests.real import fetch
 from tests.report import records
 
 # These keep Chromium from calling home. Playwright adds --no-sandbox by itself.
@@ -26,7 +27,7 @@ def browser():
     playwright = pytest.importorskip("playwright.sync_api")
     found = list(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))))
     if not found:
-        pytest.skip("no Chromium on PATH")
+        fetch.unavailable("no Chromium on PATH")
     with playwright.sync_playwright() as driver:
         chromium = driver.chromium.launch(executable_path=found[0], args=FLAGS)
         yield chromium

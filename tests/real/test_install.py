@@ -12,7 +12,9 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.real import fetch
+
+ROOT = Path(__file__).parents[2]
 ACCEPT = "efalaunch accept --type p5.48xlarge --count 2 --level quick --json"
 #: Help loads no heavy library, and the constructs say what they lack.
 LIGHT = """
@@ -89,13 +91,13 @@ def test_infra_deploy_needs_no_node(from_wheel):
     assert json.loads(deployed)["change"] == "created"
 
 
-@pytest.mark.skipif(not shutil.which("node"), reason="the CDK needs Node")
 def test_the_constructs_install_and_compose_with_ordinary_cdk_code(wheel, tmp_path, monkeypatch):
+    node = Path(fetch.installed("node"))
     monkeypatch.setenv("JSII_SILENCE_WARNING_END_OF_LIFE_NODE_VERSION", "20")
     installation = Installation(tmp_path)
     installation.install(f"efalaunch[cdk] @ {wheel.as_uri()}")
     shutil.copy(ROOT / "tests/infra/composed_app.py", tmp_path / "app.py")
-    installation.run("python app.py", path=str(Path(shutil.which("node")).parent))
+    installation.run("python app.py", path=str(node.parent))
 
     def resources(stack, kind):
         template = json.loads((tmp_path / f"cdk.out/{stack}.template.json").read_text())
