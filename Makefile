@@ -2,8 +2,8 @@
 PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 VENV ?= .venv
-# The tests spend half their time waiting on simulated nodes, so two share each core.
-WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(8, 2 * (os.cpu_count() or 1)))')
+# The tests spend much of their time waiting on simulated nodes, so three share each core.
+WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(8, 3 * (os.cpu_count() or 1)))')
 ALL_EXTRAS := cdk,dev,kubernetes,sim
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
