@@ -45,7 +45,7 @@ def test_anything_but_specs_is_refused(text):
         (Outcome(0, listing(conda.CHANNEL)), []),
         (Outcome(0, listing("https://example.org/pytorch")), ["conda-wrong-channel"]),
         (Outcome(0, "[]"), ["conda-no-pytorch"]),
-        (Outcome(0, listing("https://conda.anaconda.org/aws-ml-conda")), ["conda-wrong-channel"]),
+        (Outcome(0, listing("https://conda.example/aws-ml-conda")), ["conda-wrong-channel"]),
         (Outcome(0, "\x00garbage"), ["conda-unproven"]),
         (Outcome(0, '{"packages": []}'), ["conda-unproven"]),
         (Outcome(0, listing(None)), ["conda-unproven"]),

@@ -12,7 +12,7 @@ import tarfile
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-AWS, ANACONDA = "aws-ml-conda.s3.us-west-2.amazonaws.com", "conda.anaconda.org"
+AWS, ANACONDA = "aws-ml-conda.s3.us-west-2.amazonaws.com", "conda.example"
 
 
 def write_channel(folder, packages):

@@ -1,6 +1,6 @@
 """--conda's own script under real conda: today's, and the 23.3 of the 2023 images' time.
 
-In a network namespace, the channels' real names lead to an HTTPS server on its loopback.
+In a network namespace, the channels' names lead to an HTTPS server on its loopback.
 """
 
 import json
@@ -27,6 +27,7 @@ CHANNELS = {
     f"{ANACONDA}/nvidia": [],
     f"{ANACONDA}/conda-forge": [("pytorch", "2.9.0", "cpu_0")],
 }
+SKIPPED = re.compile(r"| +https://[\w.]+")
 FAILURES = {
     "denied": ("pytorch", "conda-denied", "HTTP 403"),
     "no route": ("pytorch", "conda-no-route", "HTTP 000"),
@@ -71,6 +72,7 @@ class Internet:
                 "HOME": home,
                 "EFALAUNCH_NODE_ROOT": home,
                 "CONDA_SSL_VERIFY": self.folder / "certificate.pem",
+                "CONDA_CHANNEL_ALIAS": f"https://{ANACONDA}",
                 "CONDA_PKGS_DIRS": home / "packages",
                 "CONDA_REMOTE_MAX_RETRIES": "0",
             },
@@ -125,9 +127,9 @@ def judged(outcome):
 
 
 def error_text(outcome):
-    """From conda's error to the end, without blank lines."""
+    """From conda's error to the end, without blank lines or the address of its search page."""
     start = re.search(r"^[A-Z]\w+(Error|Channel):", outcome.stderr, re.MULTILINE).start()
-    return [line for line in outcome.stderr[start:].splitlines() if line]
+    return [line for line in outcome.stderr[start:].splitlines() if not SKIPPED.fullmatch(line)]
 
 
 def test_the_first_channel_wins_over_newer_builds_and_a_condarc(install, simulator, tmp_path):

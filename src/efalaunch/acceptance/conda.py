@@ -45,7 +45,7 @@ _CAUSES = (
         r"HTTP 403",
         "conda-denied",
         "Access to a conda channel was denied.",
-        "Let the nodes reach conda.anaconda.org through the network's proxy or firewall.",
+        "Let the nodes reach conda's public channels through the network's proxy or firewall.",
     ),
     (
         r"HTTP 000|Connect(?:ion)? ?(?:Error|Timeout)|Network is unreachable",

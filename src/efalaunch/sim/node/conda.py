@@ -20,7 +20,8 @@ from efalaunch.sim.node.shelf import Shelf
 from efalaunch.sim.node.tree import write_tree
 
 _AWS = "aws-ml-conda"
-_ANACONDA = "https://conda.anaconda.org"
+#: Where channels that are given by name are, as conda's `channel_alias`.
+_ANACONDA = "https://conda.example"
 _COLLECTING = "Collecting package metadata (current_repodata.json): ...working..."
 _NO_ROUTE = """
 CondaHTTPError: HTTP 000 CONNECTION FAILED for url <{url}/linux-64/current_repodata.json>
@@ -50,7 +51,7 @@ Current channels:
 To search for alternate channels that may provide the conda package you're
 looking for, navigate to
 
-    https://anaconda.org
+    https://search.example
 
 and use the search bar at the top of the page.
 """
@@ -115,7 +116,7 @@ def conda(call: Call, cloud: Cloud, shelf: Shelf) -> int:
         return _list(call, prefix, as_json=arguments.json)
     urls = {(_AWS if _AWS in name else name): _url(name) for name in arguments.channel}
     if not cloud.has_internet(call.node.machine.instance_id):
-        url = next(iter(urls.values()), "https://repo.anaconda.com/pkgs/main")
+        url = next(iter(urls.values()), f"{_ANACONDA}/main")
         call.out(f"{_COLLECTING} failed\n")
         raise ExitError(1, _NO_ROUTE.format(url=url, bare=url.replace(":", "", 1)))
     if call.node.has("conda-denied") and _AWS in urls:
