@@ -205,3 +205,21 @@ def test_help_imports_none_of_the_heavy_libraries():
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"boto3", "paramiko", "rich", "jinja2", "hyperscan"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("file", "variables"),
+    [
+        ('wait = "2h"\nenv = ["A=b"]', {}),
+        ('env = "A=b"', {}),
+        ('[env]\nA = "b"', {}),
+        ("", {"EFALAUNCH_ENV": "A=b", "EFALAUNCH_WAIT": "2h"}),
+    ],
+)
+def test_a_launchs_settings_do_not_reach_diagnose(tmp_path, monkeypatch, file, variables):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    (tmp_path / "efalaunch.toml").write_text(file)
+    (tmp_path / "a.log").write_text("a:1:1 [0] NCCL INFO NCCL version 2.29.7+cuda13.2\n")
+    done = CliRunner().invoke(build_app(), ["diagnose", "a.log"], env=variables)
+    assert done.exit_code == 0, done.stderr

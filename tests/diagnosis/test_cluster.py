@@ -99,7 +99,7 @@ def test_a_hung_job_on_a_cluster(tmp_path):
             with (root / ".sim/boot/kernel-log").open("a") as log:
                 log.write(XID.format(seconds))
         folder = tmp_path / "evidence"
-        flags = ("--cluster", "train", "--wait", "0", "--save", folder, "--json")
+        flags = ("--cluster", "train", "--apart", "0", "--save", folder, "--json")
         done = cluster.sim.run("efalaunch", "diagnose", *flags)
         instance = cluster.instances()[1]
 

@@ -10,7 +10,7 @@ from efalaunch.model.hardware import known_hardware
 from efalaunch.model.options import AccessOptions, AwsOptions, require
 from efalaunch.model.progress import Progress
 
-_MAX_WAIT = 3600
+_MAX_APART = 3600
 
 
 def diagnose(
@@ -19,7 +19,7 @@ def diagnose(
     env: str | PathLike[str] | None = None,
     cluster: str | None = None,
     save: str | PathLike[str] | None = None,
-    wait: float = 10,
+    apart: float = 10,
     access: AccessOptions | None = None,
     aws: AwsOptions | None = None,
     progress: Progress | None = None,
@@ -27,19 +27,19 @@ def diagnose(
     """Read files, folders, or "-" for standard input, as the logs and dumps of one job.
 
     With an instance `type`, NIC count and bandwidth are judged too. `env` is a file of settings.
-    With `cluster`, two readings are first taken from its nodes, `wait` seconds apart, and kept in
+    With `cluster`, two readings are first taken from its nodes, `apart` seconds apart, and kept in
     the folder `save` or in a new one.
     """
     hardware = known_hardware(type) if type else None
     if cluster is None:
         require(save is None, "--save needs --cluster.", "Name the cluster to collect from.")
         return diagnose_logs(logs, hardware=hardware, env_file=env)
-    require(0 <= wait <= _MAX_WAIT, "--wait is out of range.", f"Give 0 to {_MAX_WAIT} seconds.")
+    require(0 <= apart <= _MAX_APART, "--apart is out of range.", f"Give 0 to {_MAX_APART}.")
     # Reading a log needs neither boto3 nor paramiko, which are slow to load.
     from efalaunch.api.collecting import collect
 
     place = None if save is None else Path(save)
-    folder = collect(cluster, place, wait, access, aws, progress or Progress())
+    folder = collect(cluster, place, apart, access, aws, progress or Progress())
     try:
         return replace(
             diagnose_logs([folder, *logs], hardware=hardware, env_file=env), folder=folder

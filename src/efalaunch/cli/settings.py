@@ -1,6 +1,7 @@
 """Where a setting comes from when its flag is absent: EFALAUNCH_*, then efalaunch.toml."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,8 @@ def _from_environment(options: Mapping[str, Any]) -> dict[str, Any]:
     """A repeatable option takes one value a line, since its values may hold commas and spaces."""
     found: dict[str, Any] = {}
     for key, option in options.items():
-        if text := os.environ.get(f"EFALAUNCH_{key.upper()}", "").strip():
+        text = os.environ.get(f"EFALAUNCH_{key.upper()}", "").strip()
+        if text and not _meant_for_others(text, option):
             lines = [line.strip() for line in text.splitlines() if line.strip()]
             found[key] = lines if option.multiple else text
     return found
@@ -90,9 +92,15 @@ def _read_table(table: Mapping[str, Any], path: Path, scope: Any, command: Any) 
             specific |= _read_table(value, path, sections[key], command)
         elif key not in known:
             raise unknown_key(path, name, [k.replace("_", "-") for k in (*known, *sections)])
-        elif key in applies:
+        elif key in applies and not _meant_for_others(value, applies[key]):
             general[key] = _as_typed(value, name, path, applies[key])
     return general | specific
+
+
+def _meant_for_others(value: Any, option: Any) -> bool:
+    """`--env` is a file to `diagnose`, and KEY=VALUE to the commands that run tests."""
+    variables = isinstance(value, list | dict) or re.match(r"\w+=", str(value))
+    return bool(variables) and (option.name, option.metavar) == ("env", "FILE")
 
 
 def _as_typed(value: Any, name: str, path: Path, option: Any) -> Any:

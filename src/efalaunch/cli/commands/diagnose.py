@@ -67,8 +67,8 @@ def diagnose(
             help="Keep that evidence here. Default: a new folder in ./efalaunch-runs.",
         ),
     ] = None,
-    wait: Annotated[
-        float, typer.Option("--wait", metavar="SECONDS", help="Time between its two readings.")
+    apart: Annotated[
+        float, typer.Option("--apart", metavar="SECONDS", help="Time between its two readings.")
     ] = 10,
 ) -> int:
     """Say why a job hung, died or is slow, from its logs and dumps.
@@ -87,7 +87,7 @@ def diagnose(
             env=env,
             cluster=cluster,
             save=save,
-            wait=wait,
+            apart=apart,
             access=access,
             aws=aws,
             progress=progress,
