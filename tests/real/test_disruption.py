@@ -5,7 +5,10 @@ import json
 import pytest
 
 from benchmarks import faults
+from tests.e2e import conftest
 from tests.e2e.account import P5
+
+account, simulator = conftest.account, conftest.simulator
 
 QUICK = ("--level", "quick", "--python", "none")
 
