@@ -49,23 +49,18 @@ def run(folder, name, gpus, python, files):
     return outcome, list(read_log(folder / "out").tables), results
 
 
-def oldest_python():
-    return str(fetch.conda("python=3.8", "pytorch-cpu=1.13", "libblas=*=*openblas") / "bin/python")
-
-
 @pytest.mark.parametrize(
-    ("name", "gpus", "python"),
+    ("name", "gpus"),
     [
-        ("all_reduce_split", 2, fetch.torch_python),
-        ("all_gather", 1, fetch.torch_python),
-        ("reduce_scatter", 1, fetch.torch_python),
-        ("alltoall", 1, fetch.torch_python),
-        # Its gloo has no all-gather or reduce-scatter on one tensor.
-        ("alltoall_split", 2, oldest_python),
+        ("all_reduce_split", 2),
+        ("all_gather", 1),
+        ("reduce_scatter", 1),
+        ("alltoall", 1),
+        ("alltoall_split", 2),
     ],
 )
-def test_its_table_reads_as_that_of_nccl_tests(tmp_path, name, gpus, python):
-    outcome, (table,), results = run(tmp_path, name, gpus, python(), torch_files())
+def test_its_table_reads_as_that_of_nccl_tests(tmp_path, name, gpus):
+    outcome, (table,), results = run(tmp_path, name, gpus, fetch.torch_python(), torch_files())
     assert outcome.exit_code == 0, outcome.output
     host = socket.gethostname().partition(".")[0]
     assert table.ranks == [(rank, rank % gpus, host, rank % gpus) for rank in range(2 * gpus)]
