@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from efalaunch.aws.calls import batches, filters, making, tags_of
 from efalaunch.aws.errors import error_code, error_message, translated
+from efalaunch.aws.replies import primary_interfaces_only
 from efalaunch.aws.session import Aws
 from efalaunch.errors import EfalaunchError
 from efalaunch.model import tags
@@ -100,13 +102,19 @@ def _pages(
     if states is not None:
         conditions["instance-state-name"] = states
     with translated("looking for instances"):
-        for page in aws.ec2.get_paginator("describe_instances").paginate(
+        pages = aws.ec2.get_paginator("describe_instances").paginate(
             Filters=filters(conditions), PaginationConfig={"PageSize": size}
-        ):
+        )
+        for page in iter(partial(_next_page, iter(pages)), None):
             found = (_instance(item) for r in page["Reservations"] for item in r["Instances"])
             # Filters treat * and ? as wildcards, and teardown trusts this list.
             ours = [i for i in found if tags.CLUSTER_ID in i.tags]
             yield [i for i in ours if tagged.items() <= i.tags.items()], bool(page.get("NextToken"))
+
+
+@primary_interfaces_only()
+def _next_page(pages: Iterator[Mapping[str, Any]]) -> Any:
+    return next(pages, None)
 
 
 def find_instances(
@@ -138,7 +146,7 @@ def any_instance(aws: Aws, cluster_id: str, states: Iterable[str]) -> bool:
 
 def run_instances(aws: Aws, cluster_id: str, request: Mapping[str, Any]) -> list[str]:
     """Send the request once, and give the new ids."""
-    with making(aws, cluster_id, "launching the nodes"):
+    with making(aws, cluster_id, "launching the nodes"), primary_interfaces_only():
         answer = aws.once.ec2.run_instances(**request)
         ids = [item["InstanceId"] for item in answer["Instances"]]
         aws.made[cluster_id].ids.update(dict.fromkeys(ids, "instance"))

@@ -17,6 +17,7 @@ from botocore.utils import parse_timestamp
 from efalaunch.aws.clock import Clock
 from efalaunch.aws.created import Made
 from efalaunch.aws.errors import translated
+from efalaunch.aws.replies import before_parse
 from efalaunch.errors import CredentialsError, EfalaunchError, UsageError
 from efalaunch.model.endpoints import stand_in
 from efalaunch.model.options import AwsOptions, require
@@ -87,7 +88,7 @@ def _log_call(model: Any, **_: object) -> None:
 
 
 def _core() -> botocore.session.Session:
-    """A large launch describes thousands of interfaces, whose slow-to-parse timestamps repeat."""
+    """A large launch describes thousands of things, whose slow-to-parse timestamps repeat."""
     core = botocore.session.get_session()
     parsers = core.get_component("response_parser_factory")
     parsers.set_parser_defaults(timestamp_parser=lru_cache(4096)(parse_timestamp))
@@ -121,6 +122,7 @@ class Aws:
         if os.environ.get("AWS_ACCESS_KEY_ID") and not options.profile:
             _expiry_in("AWS_CREDENTIAL_EXPIRATION")
         self.session.events.register("before-call", _log_call)
+        self.session.events.register("before-parse.ec2", before_parse)
         self._lock = threading.Lock()
         #: By cluster id.
         self.made: defaultdict[str, Made] = defaultdict(Made)
