@@ -98,6 +98,11 @@ def _compiled() -> tuple[Scanner, list[Route]]:
     ), table
 
 
+def keys_in(data: bytes) -> list[tuple[int, int]]:
+    """Where each key but the channels' ends, and its number."""
+    return _compiled()[0].hits(data)
+
+
 class Collector:
     """Reads any number of logs into one set of observations."""
 

@@ -1,13 +1,17 @@
 """The raw output in a run folder: where each piece is, and what it says once parsed."""
 
+import io
+import os
 import re
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from efalaunch.checks.probe import NodeFacts, parse_probe
+from efalaunch.diagnosis.alike import NodeLogs
 from efalaunch.diagnosis.hosts import HostEvidence
 from efalaunch.diagnosis.reader import read_log
 from efalaunch.diagnosis.tables import Table
@@ -84,6 +88,7 @@ class RawFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._parsed: dict[Hashable, dict[Hashable, Any]] = {}
+        self._logs = NodeLogs()
 
     def remember(self, subject: Hashable, key: Hashable, parse: Callable[[], T]) -> T:
         """The result of `parse`, kept until the subject's files change."""
@@ -144,8 +149,8 @@ class RawFiles:
         return JobOutput(
             tables=tables,
             findings=findings,
-            last_lines=_telling(body[-20_000:])[-_LAST_LINES:],
-            first_lines=_telling(body[:2000])[:_LAST_LINES],
+            last_lines=_telling(reversed(body[-20_000:].splitlines()))[::-1],
+            first_lines=_telling(body[:2000].splitlines()),
             heading=top,
             processes=frozenset((short_name(host), pid) for pid, host in _RANK.findall(body)),
             from_ranks=bool(tables or _FROM_A_RANK.search(body)),
@@ -159,12 +164,12 @@ class RawFiles:
 
     def _log(self, node: str, job_id: str, hardware: Hardware | None) -> NodeLog | None:
         name = _log_name(node, job_id)
-        if not (text := _read(self.folder / name)):
+        path = self.folder / name
+        data = _read_bytes(path)
+        if not (text := _decoded(data)):
             return None
         try:
-            reading = read_log(
-                self.folder / name, node, hardware=hardware, name=name, bare_proof=True
-            )
+            reading = self._logs.read(path, data, node, hardware, name)
         except UsageError:
             return None
         lines = (before.rpartition("\n")[2] for before in text.split("Init COMPLETE")[:-1])
@@ -181,9 +186,9 @@ def _output_name(job_id: str) -> str:
     return f"tests/{file_name(job_id)}.out"
 
 
-def _telling(text: str) -> tuple[str, ...]:
-    lines = (printable(line).strip() for line in text.splitlines())
-    return tuple(line[:300] for line in lines if line.strip("-# "))
+def _telling(lines: Iterable[str]) -> tuple[str, ...]:
+    clean = (printable(line).strip() for line in lines)
+    return tuple(islice((line[:300] for line in clean if line.strip("-# ")), _LAST_LINES))
 
 
 def _write(path: Path, text: str) -> None:
@@ -193,8 +198,17 @@ def _write(path: Path, text: str) -> None:
 
 
 def _read(path: Path) -> str:
+    return _decoded(_read_bytes(path))
+
+
+def _read_bytes(path: Path) -> bytes:
     try:
-        with _OPEN, path.open(encoding="utf-8-sig", errors="replace") as file:
-            return file.read(MAX_OUTPUT_BYTES)
+        with _OPEN, path.open("rb") as file:
+            # Asking for the limit itself would have Python set that much memory aside.
+            return file.read(min(os.fstat(file.fileno()).st_size, MAX_OUTPUT_BYTES))
     except OSError:
-        return ""
+        return b""
+
+
+def _decoded(data: bytes) -> str:
+    return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace").read()
