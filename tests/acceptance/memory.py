@@ -261,6 +261,11 @@ class Cluster(Backend):
         if outcome := machine.answer(title):
             return outcome
         if title == "gather NCCL logs":
+            if first := re.search(r"(?s)\n\(\n(.*)\n\) 2>/dev/null\necho (\S+)\n", script):
+                outcome = self.run(node, first[1], timeout=timeout)
+                if outcome.trouble:
+                    return outcome
+                sink(f"{outcome.stdout}{first[2]}\n".encode())
             marker = re.search(r"marker=(\S+)", script)[1]
             ids = re.findall(r"([\w-]+)\.\*", re.search(r"for file in (.*); do", script)[1])
             parts = [f"{marker} {id}\n{machine.logs[id]}" for id in ids if id in machine.logs]

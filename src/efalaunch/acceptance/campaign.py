@@ -125,8 +125,8 @@ class Campaign:
             if len(fit) > 1 and promising:
                 self.session.attempt += 1
                 self._run_phase("together", fit)
-                self.session.gather_all(fit)
             self._run_phase("after", self.roster.present())
+            self.session.gather_all(fit)
             self.roster.update(self._backend.nodes())
             judgement = self._judge()
             left = self._fit(judgement)

@@ -5,6 +5,7 @@ import secrets
 import shlex
 import threading
 from collections.abc import Mapping
+from functools import partial
 
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -12,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from efalaunch.jobs import scripts
 from efalaunch.jobs.job import Member
 from efalaunch.jobs.logstream import MAX_LOG_BYTES, BrokenStreamError, LogFile, LogStream
+from efalaunch.jobs.preface import Preface
 from efalaunch.model.remote import ATTEMPTS, Outcome, Shell, run_repeatable
 from efalaunch.model.toolchain import Toolchain
 
@@ -56,14 +58,15 @@ class Workspace:
     def _lock(self, node: str) -> threading.Lock:
         return self._locks.setdefault(node, threading.Lock())
 
-    def gather(self, node: str, logs: Mapping[str, LogFile]) -> str:
+    def gather(self, node: str, logs: Mapping[str, LogFile], first: Preface | None = None) -> str:
         """Fetch a node's NCCL logs of the jobs with these ids."""
+        run = partial(first.run_before, self.shell) if first else self.shell.run
         marker = f"==efalaunch-{self.run_id}=="
         script = self.gather_script(list(logs), marker)
         for _ in range(ATTEMPTS):
             stream = LogStream(marker, logs)
             try:
-                outcome = self.shell.run(
+                outcome = run(
                     node, script, timeout=GATHER_TIMEOUT, sink=stream, limit=MAX_LOG_BYTES
                 )
             except BrokenStreamError as error:
