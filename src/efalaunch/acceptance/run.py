@@ -1,7 +1,7 @@
 """A run's evidence, parsed: all that a stage or the verdict may look at."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cached_property, partial
 
 from efalaunch.acceptance import provenance
@@ -86,6 +86,17 @@ class Run:
                 text, facts = self.raw.text(name, kind), self.facts.get(name)
                 check = partial(provenance.text_is_foreign, self.evidence.run_id, name, text, facts)
                 yield name, text, self.raw.remember((name, kind), "foreign", check)
+
+    def checked(
+        self, kind: str, nodes: Iterable[str], given: Hashable, check: Callable[[], list[Finding]]
+    ) -> list[Finding]:
+        """A check of these nodes' probes and outputs of one kind, made again only if they change.
+
+        `given` is whatever else it depends on.
+        """
+        text = self.raw.text
+        inputs = tuple((n, self.hardware[n], text(n, "probe"), text(n, kind)) for n in nodes)
+        return self.raw.remember(("checked", kind), (inputs, given, self.evidence.confined), check)
 
     def misplaced(self) -> Iterator[Finding]:
         """The scripts' outputs that are not their nodes' own."""

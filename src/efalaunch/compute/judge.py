@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from efalaunch.compute import speed
 from efalaunch.compute.output import Metric
@@ -47,6 +48,10 @@ class Assessment:
 
     def findings(self) -> list[Finding]:
         """Those that blame or doubt are each about one node."""
+        return list(self._findings)
+
+    @cached_property
+    def _findings(self) -> list[Finding]:
         return [
             *judge_vote(self._vote),
             *speed.judge_standings(self._all_standings),

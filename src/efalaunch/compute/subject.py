@@ -34,7 +34,8 @@ class Subject:
     @property
     def main(self) -> Measurement:
         """The test that stands for it among its peers: the first, unless only the retest ended."""
-        return next((test for test in self.tests if not test.error), self.first)
+        only_retest = self.first.error and self.retest and not self.retest.error
+        return self.tests[-1] if only_retest else self.first
 
 
 def grouped(subjects: Iterable[Subject], key: Callable[[Subject], Hashable]) -> list[list[Subject]]:

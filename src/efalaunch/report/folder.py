@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
@@ -79,6 +80,7 @@ def _new_folder(label: str) -> Path:
             return folder
 
 
+@lru_cache(maxsize=4096)
 def file_name(name: str) -> str:
     """A node's name or a test's id as one component of a path, whatever it holds."""
     quoted = quote(name, safe="@", errors="replace")

@@ -18,6 +18,8 @@ def fan_out(
     error, so clean-up starts at once and not when the slowest node has answered.
     """
     ordered = list(dict.fromkeys(items))
+    if len(ordered) <= 1 and threading.current_thread() is not threading.main_thread():
+        return {item: work(item) for item in ordered}
     waiting: SimpleQueue[Item] = SimpleQueue()
     done: SimpleQueue[tuple[Item, Result] | BaseException] = SimpleQueue()
     abandoned = threading.Event()

@@ -11,6 +11,8 @@ from urllib.parse import quote
 REDACTED = "[redacted]"
 #: The reports repeat their strings, and are rewritten as a run goes, so short ones are cached.
 _MOST_CACHED = 8192
+#: A search of more than this, such as of each job's command, is worth setting hyperscan up for.
+_LONG_LINE = 1000
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 #: Matched at the end of a word too, for names such as PGPASSWORD.
@@ -160,9 +162,7 @@ def redact_bytes(data: bytes) -> bytes:
     """`redact` for whole lines of a large log. Lines without a secret stay byte for byte."""
     if not data:
         return data
-    ends: list[int] = []
-    with _scanning:
-        _database().scan(data, lambda _id, _start, end, *_: ends.append(end))
+    ends = _sign_ends(data)
     for value in _hidden:
         literal = value.encode(errors="surrogateescape")
         end = 0
@@ -180,6 +180,19 @@ def redact_bytes(data: bytes) -> bytes:
             parts += [data[done:start], _redact_line(data[start:stop])]
             done = stop
     return b"".join([*parts, data[done:]]) if parts else data
+
+
+def _sign_ends(data: bytes) -> list[int]:
+    ends: list[int] = []
+    with _scanning:
+        _database().scan(data, lambda _id, _start, end, *_: ends.append(end))
+    return ends
+
+
+def _has_sign(text: str) -> bool:
+    if len(text) > _LONG_LINE:
+        return bool(_sign_ends(text.encode(errors="replace")))
+    return bool(_SIGN.search(text.lower()))
 
 
 def _redact_line(line: bytes) -> bytes:
@@ -206,7 +219,7 @@ def _redact(text: str) -> str:
     for value, pattern in _hidden.items():
         if value in text:
             text = pattern.sub(REDACTED, text)
-    if not _SIGN.search(text.lower()):
+    if not _has_sign(text):
         return text
     text = _INTRODUCED.sub(rf"\1{REDACTED}", _SHAPES.sub(REDACTED, text))
     if "-----END " in text:

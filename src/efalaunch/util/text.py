@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 
 from efalaunch.errors import UsageError
@@ -63,9 +64,11 @@ def read_text(path: Path, what: str, limit: int = MAX_TEXT_FILE_BYTES) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def natural_key(name: str) -> list[tuple[int, str]]:
+@lru_cache(maxsize=4096)
+def natural_key(name: str) -> tuple[tuple[int, str], ...]:
     """A sort key that puts node-2 before node-10."""
-    return [(int(p), "") if p.isdecimal() else (-1, p) for p in re.split(r"(\d{1,18})", name)]
+    parts = re.split(r"(\d{1,18})", name)
+    return tuple((int(part), "") if part.isdecimal() else (-1, part) for part in parts)
 
 
 def name_list(names: Iterable[str], most: int = 4) -> str:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from efalaunch.acceptance.merging import share_blame
 from efalaunch.acceptance.plan import Plan
@@ -15,7 +16,10 @@ from efalaunch.model.hardware import Hardware
 
 
 class AfterLoad(ClusterStage):
-    """Ends the sampler that the first job on each node started, and reads the node again."""
+    """Ends the sampler that the first job on each node started, and reads the node again.
+
+    The node's outstanding logs come in the same command.
+    """
 
     name = "after"
     always = True
@@ -47,7 +51,8 @@ class AfterLoad(ClusterStage):
                 by_type[run.type_of(name)][name] = text
         judge = confined.judge_load if run.evidence.confined else judge_load
         for texts in by_type.values():
-            found = judge(run.facts, texts, run.hardware[next(iter(texts))], crossed)
+            check = partial(judge, run.facts, texts, run.hardware[next(iter(texts))], crossed)
+            found = run.checked(self.name, texts, frozenset(crossed), check)
             yield from share_blame(found, crossed & texts.keys() or texts)
 
     def lacking(self, run: Run) -> set[str]:

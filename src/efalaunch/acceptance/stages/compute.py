@@ -9,6 +9,7 @@ from efalaunch.acceptance.plan import Plan
 from efalaunch.acceptance.run import Run
 from efalaunch.acceptance.session import Session
 from efalaunch.acceptance.stages.stage import NodeStage
+from efalaunch.acceptance.store.raw import RawFiles
 from efalaunch.compute.judge import FINDING_IDS, Assessment
 from efalaunch.compute.output import Measurement, ending_line, parse_output
 from efalaunch.compute.program import OTHER_SECONDS, compute_script, settings_for
@@ -88,7 +89,7 @@ def _test(session: Session, kind: str, node: str) -> None:
         quote = f": {said}" if said and not said.endswith("}") else ""
         text += ending_line(f"it exited with {outcome.exit_code}{quote}")
     session.keep(node, kind, text)
-    if not any(test.error for test in parse_output(text, facts.gpus).values()):
+    if not any(test.error for test in _measured(session.journal.raw, node, kind).values()):
         # The watch then counts even for a node that is blamed before any other job loads it.
         session.roster.activity(node).loaded = True
 
@@ -124,8 +125,10 @@ def _subjects(run: Run) -> list[Subject]:
 
 
 def _measurements(run: Run, kind: str) -> dict[str, dict[int, Measurement]]:
-    return {
-        node: run.raw.remember((node, kind), gpus, partial(parse_output, text, gpus))
-        for node, text in run.texts(kind).items()
-        if node in run.facts and (gpus := run.facts[node].gpus)
-    }
+    nodes = (node for node in run.texts(kind) if node in run.facts and run.facts[node].gpus)
+    return {node: _measured(run.raw, node, kind) for node in nodes}
+
+
+def _measured(raw: RawFiles, node: str, kind: str) -> dict[int, Measurement]:
+    gpus = raw.facts(node).gpus
+    return raw.remember((node, kind), gpus, partial(parse_output, raw.text(node, kind), gpus))

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from efalaunch.acceptance import provenance, vitals
 from efalaunch.acceptance.merging import share_blame
@@ -65,7 +66,8 @@ class Probe(NodeStage):
         for names in groups.values():
             facts = {name: run.facts[name] for name in names}
             whole = [name for name in names if facts[name].complete] or names
-            found = judge(facts, run.hardware[names[0]], working)
+            check = partial(judge, facts, run.hardware[names[0]], working)
+            found = run.checked(self.name, names, frozenset(working), check)
             for finding in share_blame(found, whole):
                 (node,) = finding.nodes
                 reason = entries[node].excluded

@@ -26,8 +26,9 @@ COUNTERS = (
     "impaired_remote_conn_events",
 )
 
-_NO_DATA = 61
+_NO_DATA = re.compile(r"fi_getinfo: -61\b")
 _DOMAIN = re.compile(r"domain: (\S+)-(rdm|dgrm)\s*$")
+_DEVICE = re.compile(r"device (\S+) (?:-|(\S*))/(?:-|([^\s/]*))((?: \w+=[0-9]{1,20})*)\s*")
 _FIRST_DMABUF_KERNEL = (5, 12)
 
 # Devices are told by PCI id or driver, since p6-b200 lists ConnectX ones too. Port state is not
@@ -110,35 +111,29 @@ class Domains(NamedTuple):
         return len(self.names)
 
 
-def _device(peer: str, pairs: list[str]) -> Device:
-    p2p, gdr = (None if text == "-" else text for text in peer.rsplit("/", 1))
-    counts = dict(pair.split("=") for pair in pairs)
-    return Device(
-        p2p, gdr, tuple(whole_number(counts[c]) if c in counts else None for c in COUNTERS)
-    )
-
-
 def _parse_devices(output: Output) -> Devices:
     *rows, last = output.succeeded()
     found = {}
     for row in rows:
-        if not row.startswith("device "):
+        if not (device := _DEVICE.fullmatch(row)):
             raise output.unreadable(row)
-        _, name, peer, *pairs = row.split()
-        found[name] = _device(peer, pairs)
+        name, p2p, gdr, pairs = device.groups()
+        words = pairs.replace("=", " ").split()
+        counts = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+        found[name] = Device(p2p, gdr, tuple(map(counts.get, COUNTERS)))
     by_name = {name: found[name] for name in sorted(found, key=natural_key)}
     return Devices(by_name, whole_number(last.removeprefix("on-bus ")))
 
 
 def _parse_domains(output: Output) -> Domains:
     """libfabric lists each device once for every fabric."""
-    if any(re.search(rf"fi_getinfo: -{_NO_DATA}\b", line) for line in output.lines):
+    if _NO_DATA.search("\n".join(output.lines)):
         return Domains(frozenset(), refusal=tuple(output.lines[-3:]))
     names, unknown = set(), None
-    for line in output.succeeded():
+    for line in [line for line in output.succeeded() if "domain:" in line]:
         if found := _DOMAIN.search(line):
             names |= {found[1]} if found[2] == "rdm" else set()
-        elif "domain:" in line:
+        else:
             unknown = line.strip()
     if not names:
         raise output.unreadable(unknown)

@@ -17,6 +17,7 @@ from efalaunch.model.findings import Finding
 _OLDEST_DRIVER = {10: 410, 11: 450, 12: 525, 13: 580}
 
 _CUDA_FOLDER = re.compile(r"(.*/cuda-([0-9]{1,3})\.([0-9]{1,3}))(?:/|$)")
+_SYSTEM_FOLDER = re.compile(r"(/usr|/usr/local)?/lib(64|/[^/]+-linux-gnu)?")
 _PLUGIN_VERSION = re.compile(r"aws-ofi-nccl ([0-9]\S*)")
 
 # Open MPI 4 comes before 5, since the DLAMI's nccl-tests are built against it.
@@ -238,8 +239,11 @@ def select(items: Sequence[Item], driver: str | None) -> Selection:
 
 def _system_folders_last(folders: list[str], root: str) -> tuple[str, ...]:
     """They may hold the distribution's libfabric or MPI, which must not hide Amazon's."""
-    system = re.compile(re.escape(root) + r"(/usr|/usr/local)?/lib(64|/[^/]+-linux-gnu)?")
-    return tuple(sorted(dict.fromkeys(folders), key=lambda folder: bool(system.fullmatch(folder))))
+
+    def is_system(folder: str) -> bool:
+        return folder.startswith(root) and bool(_SYSTEM_FOLDER.fullmatch(folder, len(root)))
+
+    return tuple(sorted(dict.fromkeys(folders), key=is_system))
 
 
 def _judge(node: Subject) -> Iterator[Finding]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from statistics import median
 
 from efalaunch.checks.catalog.efa import COUNTERS, DEVICES
 from efalaunch.checks.catalog.host import is_another_type
 from efalaunch.checks.check import Check, Subject, error, fault, warning
-from efalaunch.checks.readings import UnknownError
+from efalaunch.checks.readings import Answers, UnknownError
 from efalaunch.model.findings import Finding
 from efalaunch.util.text import name_list
 
@@ -29,7 +30,13 @@ TROUBLE = (
 
 def _growth(node: Subject) -> dict[str, dict[str, int]]:
     """By device and counter. One that is absent, or that went back, is left out."""
-    before, after = node.probe[DEVICES].by_name, node.latest[DEVICES].by_name
+    return _growth_between(node.probe, node.latest)
+
+
+@lru_cache(maxsize=1)
+def _growth_between(first: Answers, last: Answers) -> dict[str, dict[str, int]]:
+    """Several checks in a row ask about one node."""
+    before, after = first[DEVICES].by_name, last[DEVICES].by_name
     return {
         name: {
             counter: new - old
