@@ -132,6 +132,11 @@ class AccessOptions(Options):
             "Give 1 to 65535.",
         )
 
+    def flags(self) -> list[str]:
+        """What a later command needs in order to get in the same way."""
+        given = {key.replace("_", "-"): value for key, value in vars(self).items() if value}
+        return [f"--{key}" + f"={value}" * (value is not True) for key, value in given.items()]
+
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchOptions(Options):

@@ -92,7 +92,7 @@ def exec(
     if output.wants_json:
         output.emit(result.to_json(), str)
     elif options.detach:
-        _print_started(result, node or [], aws)
+        _print_started(result, node or [], aws, access)
     if failed := result.failed:
         nodes = plural(len(result.nodes), "node")
         say(f"Failed on {len(failed)} of {nodes}: {name_list(failed, 12)}.")
@@ -113,7 +113,9 @@ def _input_waits() -> bool:
         return False
 
 
-def _print_started(result: "ExecResult", chosen: list[str], aws: AwsOptions) -> None:
+def _print_started(
+    result: "ExecResult", chosen: list[str], aws: AwsOptions, access: AccessOptions
+) -> None:
     for name, outcome in result.nodes.items():
         if job := result.started.get(name):
             _print_labelled(name, "stdout", [printable(f"process {job.pid}, log {job.log}")])
@@ -121,7 +123,8 @@ def _print_started(result: "ExecResult", chosen: list[str], aws: AwsOptions) -> 
             reason = outcome.detail or f"exit code {outcome.exit_code}"
             _print_labelled(name, "stderr", printable(outcome.stderr + reason).split("\n"))
     if len(result.failed) < len(result.nodes):
-        again = aws.command("exec", result.cluster, *(f"--node={each}" for each in chosen))
+        nodes = (f"--node={each}" for each in chosen)
+        again = aws.command("exec", result.cluster, *nodes, *access.flags())
         base = f"{result.folder}/$(hostname)"
         say(f"Follow it: {again} -- {shlex.quote(f'tail -f {base}.log')}")
         say(f"Stop it:   {again} -- {shlex.quote(f'kill -- -$(cat {base}.pid)')}")
