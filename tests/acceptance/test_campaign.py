@@ -200,3 +200,11 @@ def test_conda_is_judged_from_what_it_printed(make):
     cluster[1].answers["conda"] = JobOutcome("sh", "deadline", 124, "")
     run = cluster.test(conda="pytorch", level="quick")
     assert (run.ids(), run.finding("conda-unproven").nodes) == (["conda-no-route"], ("node-1",))
+
+
+def test_logs_that_cannot_be_sent_do_not_cost_a_node_its_reading_after_load(make):
+    cluster = make(2)
+    cluster[1].answers["gather NCCL logs"] = Outcome(None, trouble="dropped")
+    run = cluster.test(level="quick")
+    assert (run.verdict, run.finding("efa-unproven").nodes) == ("inconclusive", ("node-1",))
+    assert "samples= 0" in (cluster.folder / "nodes/node-1/after.txt").read_text()

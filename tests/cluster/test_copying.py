@@ -149,3 +149,13 @@ def test_a_link_in_the_destination_is_not_followed(tmp_path):
     with pytest.raises(RefusedError, match="is a link"):
         move_into_place(tmp_path / "new", tmp_path / "destination")
     assert not list((tmp_path / "elsewhere").iterdir())
+
+
+def test_a_read_only_folder_arrives_so_that_it_can_be_filled_and_moved(tmp_path):
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode="w") as tar:
+        folder = tarfile.TarInfo("kept")
+        folder.type, folder.mode = FOLDER, 0o500
+        tar.addfile(folder)
+    unpack(io.BytesIO(data.getvalue()), tmp_path, ["kept"], one_item=False)
+    assert (tmp_path / "kept").stat().st_mode & 0o777 == 0o700

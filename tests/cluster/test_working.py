@@ -45,11 +45,14 @@ def test_exec_warns_of_unread_input_streams_errors_and_ends_its_command_on_ctrl_
 
 def test_a_detached_command_keeps_its_input_and_can_be_stopped_as_told(cluster):
     line = "cat; echo $PET_NODE_RANK >&2; sleep 600"
-    done = cluster.run("exec", "--node", "1-2", "--detach", "--stdin", "--", line, input="rank ")
+    access = ["--ssh-user=ubuntu", "--trust-on-first-use", "--connect-timeout=1m"]
+    flags = ["--node", "1-2", "--detach", "--stdin", *access]
+    done = cluster.run("exec", *flags, "--", line, input="rank ")
     assert done.returncode == 0, done.stderr
     logs = [Path(line.partition(", log ")[2]) for line in sorted(done.stdout.splitlines())]
     eventually(lambda: [log.read_text() for log in logs] == ["rank 0\n", "rank 1\n"])
     stop = done.stderr.partition("Stop it:")[2]
+    assert {*access[:2], "--connect-timeout=60.0"} <= set(stop.split())
     assert cluster.sim.run(*shlex.split(stop)).returncode == 0
     exits = [log.with_suffix(".exit") for log in logs]
     eventually(lambda: all(map(os.path.exists, exits)))
@@ -69,6 +72,18 @@ def test_cp_sends_once_and_a_node_that_fails_loses_no_others_copy(cluster):
     assert got["nodes"][0]["error"] == "into/s* does not exist."
     assert sorted(path.name for path in (folder / "back").iterdir()) == ["node-1", "node-2"]
     assert (folder / "back/node-2/src/it's $big").read_bytes() == data
+
+
+def test_cp_does_not_take_a_missing_file_for_a_cluster(cluster):
+    done = cluster.sim.run("efalaunch", "cp", "missing.txt", "other", ":")
+    assert (done.returncode, "missing.txt: No such file" in done.stderr) == (2, True), done.stderr
+
+
+def test_ssh_config_names_a_key_under_the_home_folder_by_its_whole_path(cluster):
+    make_key(key := cluster.sim.folder / "own-key")
+    words = ["env", f"HOME={key.parent}", "efalaunch", "ssh-config", "--ssh-key", "~/own-key"]
+    cluster.outputs("true")  # The nodes' host keys are now known, so it need not log in.
+    assert f'IdentityFile "{key}"' in cluster.sim.run(*words).stdout
 
 
 def test_allow_admits_a_person_later_and_only_when_that_is_typed(cluster, tmp_path):

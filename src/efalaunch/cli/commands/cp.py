@@ -76,7 +76,7 @@ def _starts_with_name(words: Sequence[str], aws: AwsOptions) -> bool:
     """A word that could be a file or a cluster is the cluster, if there is one of that name."""
     if len(words) < 3 or not re.fullmatch(r"[A-Za-z0-9][\w.-]*", words[0]):
         return False
-    if words[1].startswith(":") or not os.path.lexists(words[0]):
+    if words[1].startswith(":") or not (os.path.lexists(words[0]) or "." in words[0]):
         return True
     from efalaunch.api.cp import is_cluster
 
