@@ -52,7 +52,7 @@ def test_a_detached_command_keeps_its_input_and_can_be_stopped_as_told(cluster):
     logs = [Path(line.partition(", log ")[2]) for line in sorted(done.stdout.splitlines())]
     eventually(lambda: [log.read_text() for log in logs] == ["rank 0\n", "rank 1\n"])
     stop = done.stderr.partition("Stop it:")[2]
-    assert {*access[:2], "--connect-timeout=60.0"} <= set(stop.split())
+    assert set(access[:2]) <= set(stop.split())
     assert cluster.sim.run(*shlex.split(stop)).returncode == 0
     exits = [log.with_suffix(".exit") for log in logs]
     eventually(lambda: all(map(os.path.exists, exits)))

@@ -134,7 +134,8 @@ class AccessOptions(Options):
 
     def flags(self) -> list[str]:
         """What a later command needs in order to get in the same way."""
-        given = {key.replace("_", "-"): value for key, value in vars(self).items() if value}
+        settings = vars(self) | {"connect_timeout": None}
+        given = {key.replace("_", "-"): value for key, value in settings.items() if value}
         return [f"--{key}" + f"={value}" * (value is not True) for key, value in given.items()]
 
 
