@@ -261,15 +261,14 @@ class Cluster(Backend):
         if outcome := machine.answer(title):
             return outcome
         if title == "gather NCCL logs":
-            if first := re.search(r"(?s)\n\(\n(.*)\n\) 2>/dev/null\necho (\S+)\n", script):
-                outcome = self.run(node, first[1], timeout=timeout)
-                if outcome.trouble:
-                    return outcome
-                sink(f"{outcome.stdout}{first[2]}\n".encode())
             marker = re.search(r"marker=(\S+)", script)[1]
             ids = re.findall(r"([\w-]+)\.\*", re.search(r"for file in (.*); do", script)[1])
             parts = [f"{marker} {id}\n{machine.logs[id]}" for id in ids if id in machine.logs]
             sink(gzip.compress("".join([*parts, f"{marker} end\n"]).encode(), 1))
+            if then := re.search(r"(?s)\necho (efalaunch-next-\w+)\n\(\n(.*)", script):
+                outcome = self.run(node, then[2], timeout=timeout)
+                sink(f"{then[1]}\n{outcome.stdout}".encode())
+                return replace(outcome, stdout="")
         if title.startswith(("probe", "look again")):
             return Outcome(0, machine.prints("probe" if title.startswith("probe") else "after"))
         return Outcome(0, "sound\n" if title.startswith("see whether") else "ready 22\n")

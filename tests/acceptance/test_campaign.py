@@ -202,6 +202,14 @@ def test_conda_is_judged_from_what_it_printed(make):
     assert (run.ids(), run.finding("conda-unproven").nodes) == (["conda-no-route"], ("node-1",))
 
 
+@pytest.mark.parametrize("trouble", ["dropped", "timeout"])
+def test_a_node_that_fails_in_its_reading_after_load_has_sent_its_logs(make, trouble):
+    cluster = make(4)
+    cluster[2].edit("log", "/GDRDMA", "").answers["look again"] = Outcome(None, trouble=trouble)
+    run = cluster.test(level="quick")
+    assert (run.verdict, run.finding("gdr-disabled").nodes) == ("fail", ("node-2",))
+
+
 def test_logs_that_cannot_be_sent_do_not_cost_a_node_its_reading_after_load(make):
     cluster = make(2)
     cluster[1].answers["gather NCCL logs"] = Outcome(None, trouble="dropped")

@@ -21,7 +21,7 @@ from efalaunch.jobs.handle import Handle
 from efalaunch.jobs.job import Job, JobOutcome, JobRecord, Launch
 from efalaunch.jobs.launcher import Launcher
 from efalaunch.jobs.logstream import LogFile
-from efalaunch.jobs.preface import Preface
+from efalaunch.jobs.sequel import Sequel
 from efalaunch.model.findings import Finding
 from efalaunch.model.hardware import Hardware
 from efalaunch.model.remote import Outcome, run_repeatable
@@ -278,7 +278,7 @@ class Session:
             if self._answered(node, outcome) and (reason := vitals.judge_vitals(node, outcome)):
                 self.roster.exclude(node, reason)
 
-    def gather(self, node: str, first: Preface | None = None) -> None:
+    def gather(self, node: str, then: Sequel | None = None) -> None:
         """Fetch the logs that a node has not yet sent. Any that stay missing leave it unproven."""
         activity, raw = self.roster.activity(node), self.journal.raw
         job_ids, activity.unsent_logs = activity.unsent_logs, []
@@ -290,7 +290,7 @@ class Session:
             for id in job_ids
         }
         with self.journal.writing():
-            reason = self.workspace.gather(node, logs, first)
+            reason = self.workspace.gather(node, logs, then)
         for id in job_ids:
             raw.log_arrived(node, id)
         if reason:
@@ -325,11 +325,11 @@ class Session:
                 run_repeatable(self.workspace.shell, node, script, AFTER_TIMEOUT)
 
     def _read_with_logs(self, node: str, kind: str, script: str, timeout: float) -> None:
-        """`read` and `gather`, in one command where all goes well."""
-        first = Preface(script, timeout)
-        self.gather(node, first)
-        if first.output is not None:
-            self.keep(node, kind, first.output)
+        """`gather` and then `read`, in one command where all goes well."""
+        then = Sequel(script, timeout)
+        self.gather(node, then)
+        if then.output is not None:
+            self.keep(node, kind, then.output)
         elif self.roster[node].answers:
             self.read(node, kind, script, timeout)
 

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from efalaunch.jobs import scripts
 from efalaunch.jobs.job import Member
 from efalaunch.jobs.logstream import MAX_LOG_BYTES, BrokenStreamError, LogFile, LogStream
-from efalaunch.jobs.preface import Preface
+from efalaunch.jobs.sequel import Sequel
 from efalaunch.model.remote import ATTEMPTS, Outcome, Shell, run_repeatable
 from efalaunch.model.toolchain import Toolchain
 
@@ -58,9 +58,9 @@ class Workspace:
     def _lock(self, node: str) -> threading.Lock:
         return self._locks.setdefault(node, threading.Lock())
 
-    def gather(self, node: str, logs: Mapping[str, LogFile], first: Preface | None = None) -> str:
+    def gather(self, node: str, logs: Mapping[str, LogFile], then: Sequel | None = None) -> str:
         """Fetch a node's NCCL logs of the jobs with these ids."""
-        run = partial(first.run_before, self.shell) if first else self.shell.run
+        run = partial(then.run_after, self.shell) if then else self.shell.run
         marker = f"==efalaunch-{self.run_id}=="
         script = self.gather_script(list(logs), marker)
         for _ in range(ATTEMPTS):
