@@ -25,6 +25,7 @@ SPOILERS = [
     ("nNodes 2", "nNodes 1"),
     (":103:", ":104:"),
     ("gpu-", "other-"),
+    ("10.0.0.1<", "10.9.9.9<"),
     ("\n", ""),
     ("\n", "\r\n"),
     ("\n", "\n" + logs.warn("NET/OFI Initializing plugin failed")),
@@ -89,6 +90,12 @@ def test_no_signature_hides_behind_a_healthy_log(read):
     for signature in signatures():
         for number in (1, 2):
             read(elsewhere(logs.process() + logs.info(signature.sample), number))
+
+
+def test_a_host_name_that_spoils_a_match_does_not_hide_it_on_other_hosts(read):
+    text = logs.process() + logs.info("CUDA error: an illegal memory access was encountered")
+    read(text.replace("gpu-0", "driver-0"))
+    assert logs.ids(read(text)) == ["cuda-error"]
 
 
 def test_real_logs(read, shared):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from efalaunch.diagnosis.channels import CHANNEL_KEY
 from efalaunch.diagnosis.citation import cite
-from efalaunch.diagnosis.collector import keys_in
+from efalaunch.diagnosis.collector import keys_in, signatures_by_key
 from efalaunch.diagnosis.hosts import HostEvidence
 from efalaunch.diagnosis.reader import Reading, read_log
 from efalaunch.diagnosis.source import PIECE_BYTES, LogFile
@@ -26,11 +26,12 @@ _CHANNEL = re.compile(re.escape(CHANNEL_KEY.encode()))
 _WRITER = re.compile(rb"\n([\w.-]{1,100}):(\d{1,10}):\d{1,10} (?=\[\d{1,3}\] NCCL INFO )")
 #: The end of a second writer's name, where two lines ran together.
 _ANOTHER_WRITER = re.compile(rb":\d+ \[")
+_ADDRESS = re.compile(rb":\d{1,3}\.\d{1,3}\.\d{1,3}\.\d{1,3}<0>")
 _INCIDENTAL = (
     (re.compile(rb" comm 0x[0-9a-f]{1,16} rank \d{1,7} "), b" comm 0x0 rank 0 "),
     (re.compile(rb" commId 0x[0-9a-f]{1,16} "), b" commId 0x0 "),
     (re.compile(rb" : \d{1,7}\[\w{1,6}\] -> \d{1,7}\[\w{1,6}\] "), b" : 0[0] -> 0[0] "),
-    (re.compile(rb":\d{1,3}\.\d{1,3}\.\d{1,3}\.\d{1,3}<0>"), b":0.0.0.0<0>"),
+    (_ADDRESS, b":0.0.0.0<0>"),
 )
 
 
@@ -52,7 +53,7 @@ def gist_of(data: bytes) -> Gist | None:
     lines = [data[start : find(b"\n", start)] for start in starts]
     parts = _WRITER.split(b"\n" + b"\n".join(lines))
     hosts, pids, said = parts[1::3], parts[2::3], b"\n".join(parts[3::3])
-    if len(hosts) != len(lines) or len(set(hosts)) != 1:
+    if len(hosts) != len(lines) or len(set(hosts)) != 1 or len(set(_ADDRESS.findall(said))) > 1:
         return None
     if max(map(len, lines)) > _LONGEST_LINE or _ANOTHER_WRITER.search(said):
         return None
@@ -60,7 +61,17 @@ def gist_of(data: bytes) -> Gist | None:
         said = pattern.sub(constant, said)
     numbers = {pid: number for number, pid in enumerate(dict.fromkeys(pids))}
     keys = tuple(key for _, key in hits)
-    return Gist((said, tuple(map(numbers.__getitem__, pids)), keys), lines)
+    return Gist((said, tuple(map(numbers.__getitem__, pids)), keys, _matches(data, hits)), lines)
+
+
+def _matches(data: bytes, hits: list[tuple[int, int]]) -> tuple[bool, ...]:
+    """A signature sees the whole line, with all that the gist leaves out."""
+    by_key, found = signatures_by_key(), []
+    for end, key in hits:
+        if key in by_key:
+            line = data[data.rfind(b"\n", 0, end - 1) + 1 : data.find(b"\n", end - 1)].decode()
+            found += [signature.matches(line) for signature in by_key[key]]
+    return tuple(found)
 
 
 class NodeLogs:

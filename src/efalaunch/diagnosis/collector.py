@@ -103,6 +103,13 @@ def keys_in(data: bytes) -> list[tuple[int, int]]:
     return _compiled()[0].hits(data)
 
 
+@cache
+def signatures_by_key() -> dict[int, list[Signature]]:
+    """For the keys that have any."""
+    routes, table = _compiled()[1], signatures()
+    return {key: [table[row] for row in rows] for key, (_, _, rows) in enumerate(routes) if rows}
+
+
 class Collector:
     """Reads any number of logs into one set of observations."""
 

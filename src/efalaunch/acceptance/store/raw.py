@@ -29,6 +29,8 @@ Process = tuple[str, str]
 
 _HEADING = "# efalaunch evidence:"
 _LAST_LINES = 6
+#: A byte of output that was not text is stored as three.
+_MOST_BYTES = 3 * MAX_OUTPUT_BYTES
 _RANK = re.compile(r"(?m)^#\s+Rank +\d+ (?:Group +\d+ )?Pid +(\d+) on +(\S+)")
 _READY = re.compile(r"([^\s:\]]+):(\d+):\d+ \[\d+\] NCCL INFO ")
 _FROM_A_RANK = re.compile(
@@ -205,10 +207,10 @@ def _read_bytes(path: Path) -> bytes:
     try:
         with _OPEN, path.open("rb") as file:
             # Asking for the limit itself would have Python set that much memory aside.
-            return file.read(min(os.fstat(file.fileno()).st_size, MAX_OUTPUT_BYTES))
+            return file.read(min(os.fstat(file.fileno()).st_size, _MOST_BYTES))
     except OSError:
         return b""
 
 
 def _decoded(data: bytes) -> str:
-    return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace").read()
+    return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace").read(MAX_OUTPUT_BYTES)
