@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import partial
 from typing import Any
 
 from efalaunch.aws.calls import batches, filters, making, tags_of
@@ -102,10 +101,11 @@ def _pages(
     if states is not None:
         conditions["instance-state-name"] = states
     with translated("looking for instances"):
-        pages = aws.ec2.get_paginator("describe_instances").paginate(
-            Filters=filters(conditions), PaginationConfig={"PageSize": size}
+        paginator = aws.ec2.get_paginator("describe_instances")
+        pages = iter(
+            paginator.paginate(Filters=filters(conditions), PaginationConfig={"PageSize": size})
         )
-        for page in iter(partial(_next_page, iter(pages)), None):
+        while page := _next_page(pages):
             found = (_instance(item) for r in page["Reservations"] for item in r["Instances"])
             # Filters treat * and ? as wildcards, and teardown trusts this list.
             ours = [i for i in found if tags.CLUSTER_ID in i.tags]
@@ -114,6 +114,7 @@ def _pages(
 
 @primary_interfaces_only()
 def _next_page(pages: Iterator[Mapping[str, Any]]) -> Any:
+    """The setting must not stay on across a `yield`, where the caller makes calls of its own."""
     return next(pages, None)
 
 

@@ -58,8 +58,6 @@ def cells(line: str) -> list[str]:
 
 def is_lost(line: str) -> bool:
     """Whether the line says that a GPU no longer answers."""
-    if "[" not in line:
-        return bool(_LOST.match(line))
     return bool(_LOST.search(line)) or line.count("[Unknown Error]") >= _ALL_CELLS
 
 

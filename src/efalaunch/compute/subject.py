@@ -34,8 +34,7 @@ class Subject:
     @property
     def main(self) -> Measurement:
         """The test that stands for it among its peers: the first, unless only the retest ended."""
-        only_retest = self.first.error and self.retest and not self.retest.error
-        return self.tests[-1] if only_retest else self.first
+        return next((test for test in self.tests if not test.error), self.first)
 
 
 def grouped(subjects: Iterable[Subject], key: Callable[[Subject], Hashable]) -> list[list[Subject]]:

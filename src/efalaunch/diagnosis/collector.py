@@ -270,8 +270,8 @@ def _progress_in(data: bytes) -> int:
 
 def _matching(text: str) -> list[int]:
     """The numbers of the signatures that a text matches."""
-    scanner, routes = _compiled()
-    keys = {key for _, key in scanner.hits(text.encode(errors="replace"))}
+    _, routes = _compiled()
+    keys = {key for _, key in keys_in(text.encode(errors="replace"))}
     return [row for key in keys for row in routes[key][2] if signatures()[row].matches(text)]
 
 

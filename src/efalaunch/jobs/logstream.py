@@ -31,12 +31,12 @@ class LogStream:
 
     def __init__(self, marker: str, logs: Mapping[str, LogFile]):
         self._marker = f"{marker} ".encode()
-        self._logs = {job_id.encode(): log for job_id, log in logs.items()}
+        self._paths = {job_id.encode(): log.path for job_id, log in logs.items()}
+        self._headings = {log.path: log.heading.encode() for log in logs.values()}
         self._inflate = zlib.decompressobj(wbits=31)
         self._pending = b""
-        self._log: LogFile | None = None
-        self._drafts: dict[Path, Path] = {}
-        self._folders: set[Path] = set()
+        self._path: Path | None = None
+        self._written: set[Path] = set()
         self._size = 0
         self._ended = False
 
@@ -67,28 +67,29 @@ class LogStream:
         for section in sections:
             name, _, body = section.partition(b"\n")
             self._ended = name == b"end"
-            self._log = self._logs.get(name)
+            self._path = self._paths.get(name)
             self._write(body)
 
     def _write(self, text: bytes) -> None:
-        if self._log is None:
+        if self._path is None:
             return
-        path, heading = self._log
-        new = path not in self._drafts
-        if new and path.parent not in self._folders:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._folders.add(path.parent)
-        draft = self._drafts.get(path) or path.with_name(f"{path.name}.part")
-        with draft.open("wb" if new else "ab") as file:
-            self._drafts[path] = draft
-            file.write((heading.encode() if new else b"") + redact_bytes(text))
+        new = self._path not in self._written
+        if new:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+        with _partial(self._path).open("wb" if new else "ab") as file:
+            self._written.add(self._path)
+            file.write((self._headings[self._path] if new else b"") + redact_bytes(text))
 
     def finish(self) -> bool:
         """Keep the logs if they all came, and otherwise none. Says which."""
         whole = self._ended and self._inflate.eof
-        for path, draft in self._drafts.items():
+        for path in self._written:
             if whole:
-                draft.replace(path)
+                _partial(path).replace(path)
             else:
-                draft.unlink(missing_ok=True)
+                _partial(path).unlink(missing_ok=True)
         return whole
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f"{path.name}.part")
