@@ -1,8 +1,10 @@
 """Logging in to simulated nodes, and what a command can and cannot reach from there."""
 
+import contextlib
 import gzip
 import subprocess
 import sys
+import time
 from email.mime.application import MIMEApplication
 from email.mime.multipart import MIMEMultipart
 from email.mime.text import MIMEText
@@ -186,3 +188,27 @@ def test_a_reboot_keeps_the_disk_and_host_key_but_not_tmp(rig):
     assert box.run("ls . $TMPDIR").out.split() == [".:", "kept", f"{box.root}/tmp:"]
     with box.login() as transport:
         assert transport.get_remote_server_key().get_base64() in console
+
+
+def test_each_request_to_a_shell_that_stays_open_may_drop_the_connection(rig):
+    channel = rig.boot("drop-connections").start("exec sh -s")
+    for _ in range(500):
+        with contextlib.suppress(OSError, EOFError):
+            channel.sendall(b"echo\n")
+        if not channel.recv(1):
+            break
+        time.sleep(0.01)
+    assert channel.closed
+
+
+@pytest.mark.parametrize("fault", ["garbage", "endless-output"])
+def test_a_shell_that_stays_open_does_not_escape_spoilt_output(rig, fault):
+    # It strikes a quarter of the nodes at boot, and the others only in a job.
+    for _ in range(60):
+        with rig.boot(fault).start("exec sh -s") as channel:
+            channel.sendall(b"echo whole\n")
+            output = channel.makefile()
+            if output.read(6) != b"whole\n":
+                assert len(output.read(100_000)) > 100
+                return
+    pytest.fail("No answer was spoilt.")

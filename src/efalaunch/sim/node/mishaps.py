@@ -94,6 +94,11 @@ class Spoiler:
         self._number = number
         self._room: int | None = None
 
+    @property
+    def struck(self) -> bool:
+        """Whether it spoils anything yet."""
+        return bool(self._node.struck & {"garbage", "endless-output"})
+
     def __call__(self, data: bytes) -> None:
         """With `garbage`, only the start of the output gets through."""
         if "garbage" in self._node.struck:

@@ -13,6 +13,7 @@ import sys
 import termios
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
 import paramiko
 
@@ -39,12 +40,18 @@ def shell_command(command: str) -> list[str]:
 
 
 class Session:
-    """As with sshd, a command without a terminal outlives its connection."""
+    """As with sshd, a command without a terminal outlives its connection.
+
+    A shell that has answered and waits for more input is at rest. That input counts as a new
+    command, which takes its turn and meets its mishaps.
+    """
 
     def __init__(self, node: Node, channel: paramiko.Channel, source: str) -> None:
         self.channel = channel
         self._node = node
-        self._number = next(node.commands)
+        self._number = 0
+        self._turn = contextlib.ExitStack()
+        self._resting = False
         self._env = {**node.environment, "SSH_CONNECTION": f"{source} 50022 {node.address} 22"}
         self._size: tuple[int, int] | None = None
         self._terminal: int | None = None
@@ -77,8 +84,8 @@ class Session:
 
     def _run(self, command: bytes | None) -> None:
         argv = self._login_shell() if command is None else shell_command(os.fsdecode(command))
-        with _TURNS.turn(newcomer=not self._number), contextlib.suppress(*_GONE, ValueError):
-            mishaps.begin_command(self._node, self._number)
+        with self._turn, contextlib.suppress(*_GONE, ValueError):
+            self._begin_command()
             self._prepare_for(command or b"")
             status = self._on_terminal(argv, self._size) if self._size else self._on_pipes(argv)
             # A machine that loses its power reports nothing.
@@ -87,6 +94,17 @@ class Session:
                 self.channel.shutdown_write()
         with contextlib.suppress(*_GONE):
             self.channel.close()
+
+    def _begin_command(self) -> None:
+        self._resting, self._number = False, next(self._node.commands)
+        self._turn.enter_context(_TURNS.turn(newcomer=not self._number))
+        mishaps.begin_command(self._node, self._number)
+        self._give_way()
+
+    def _give_way(self) -> None:
+        if self._process and _TURNS.crowded:
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, self._process.pid, 10)
 
     def _prepare_for(self, text: bytes) -> None:
         """Finding processes is too slow to do for every command, so /proc is filled on demand."""
@@ -106,16 +124,25 @@ class Session:
         process = self._process = node.processes.start(
             argv, self._env, cwd=node.home, stdin=pipe, stdout=pipe, stderr=pipe
         )
-        if _TURNS.crowded:
-            with contextlib.suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, process.pid, 10)
+        self._give_way()
         if self._early_signal:
             self.signal(self._early_signal)
         assert process.stdin
         assert process.stdout
         assert process.stderr
         self._feed(process.stdin.fileno(), process.stdin.close)
-        send = mishaps.Spoiler(node, self._number, self.channel.sendall)
+        spoiler = mishaps.Spoiler(node, self._number, self.channel.sendall)
+
+        def send(data: bytes) -> None:
+            if not self.channel.eof_received and _is_alone(process.pid):
+                self._turn.close()
+                self._resting = True
+                if spoiler.struck:
+                    # The answer never ends as it should, and the shell gets no more input.
+                    data = data[:-1]
+                    self.channel.in_buffer.close()
+            spoiler(data)
+
         with process.stdout, process.stderr, contextlib.suppress(*_GONE):
             _drain(
                 {
@@ -123,7 +150,7 @@ class Session:
                     process.stderr.fileno(): self.channel.sendall_stderr,
                 }
             )
-            send.end()
+            spoiler.end()
         return process.wait()
 
     def _on_terminal(self, argv: list[str], size: tuple[int, int]) -> int:
@@ -162,6 +189,8 @@ class Session:
             before = b""
             with contextlib.suppress(*_GONE):
                 while data := self.channel.recv(_CHUNK):
+                    if self._resting:
+                        self._begin_command()
                     self._prepare_for(before[-5:] + data)
                     before = data
                     write_all(descriptor, data)
@@ -169,6 +198,14 @@ class Session:
                 done()
 
         threading.Thread(target=copy, daemon=True).start()
+
+
+def _is_alone(pid: int) -> bool:
+    """Whether a process has no children. Only Linux says; elsewhere it is taken to have none."""
+    try:
+        return not Path(f"/proc/{pid}/task/{pid}/children").read_bytes()
+    except OSError:
+        return True
 
 
 def write_all(descriptor: int, data: bytes) -> None:
