@@ -133,7 +133,7 @@ def figures(run: Run) -> dict[str, str]:
         "Launcher's peak MB": f"{run.launcher['megabytes']:.0f}",
         "Exactly the faulty nodes named": "yes" if run.exact else "NO",
         "Left alive": str(len(run.ledger["alive"])),
-        "SSH commands a node": f"{run.ledger['ssh_commands'] / run.nodes:.1f}",
+        "SSH sessions a node": f"{run.ledger['ssh_commands'] / run.nodes:.1f}",
         "AWS calls for host keys": str(keys),
         "AWS calls for further pages": str(len(run.launcher["pages"])),
         "Other AWS calls": str(run.calls.total() - keys),

@@ -11,6 +11,8 @@ from efalaunch.checks.load import after_script, watch_script
 from efalaunch.checks.readings import Answers, Reading, script_for
 from efalaunch.jobs import scripts
 from efalaunch.jobs.job import Command
+from efalaunch.ssh.lasting import request
+from efalaunch.ssh.script import whole
 from tests.checks.node import Node, brief
 from tests.real.hosts import wait_for
 from tests.real.userlands import USERLANDS, equip
@@ -119,3 +121,9 @@ def test_a_run_starts_jobs_ends_them_and_leaves_nothing(node, added_later):
         run(node, scripts.clear_script(name))
     assert not work.exists()
     assert keys.read_text() == "ssh-ed25519 AAAA own\n" + added_later
+
+
+def test_one_sh_answers_request_after_request(node):
+    first = request(whole("printf 'it'\\''s'; printf 'oh\\n\\n' >&2; exit 3"), "@m@", 100)
+    second = request(whole("cat; echo caf\xe9"), "@m@", 100)
+    assert node.run(first + second) == "it's@m@oh\n\n@m@3\n@m@.@m@caf\xe9\n@m@@m@0\n@m@.@m@"

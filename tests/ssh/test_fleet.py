@@ -21,6 +21,7 @@ from efalaunch.ssh.failure import ConnectError, Patience
 from efalaunch.ssh.fleet import Fleet
 from efalaunch.ssh.hosts import open_hosts
 from efalaunch.ssh.identity import Keyring
+from efalaunch.ssh.lasting import LastingShell
 from efalaunch.ssh.resolver import Resolver
 from efalaunch.ssh.scope import Scope
 from efalaunch.ssh.stream import Stream, tcp_stream
@@ -38,11 +39,12 @@ def sshds(tmp_path_factory):
         yield servers
 
 
-@pytest.fixture(scope="module", params=["direct", "jump"])
+@pytest.fixture(scope="module", params=["direct", "jump", "lasting"])
 def run(request, sshds):
     first, second = (server.address for server in sshds.servers[:2])
     access = sshds.access(jump=f"{first}:{sshds.port}" if request.param == "jump" else None)
-    with open_hosts(sshds.nodes, access) as shell:
+    with open_hosts(sshds.nodes, access) as fleet:
+        shell = LastingShell(fleet) if request.param == "lasting" else fleet
         yield lambda script, timeout=LONG, **more: shell.run(
             second, script, timeout=timeout, **more
         )
@@ -251,8 +253,9 @@ def test_other_login_shells(sshds, login_shell):
         pytest.skip(f"{login_shell} is not installed")
     server = sshds.start(options=[f'ForceCommand {login_shell} -c "$SSH_ORIGINAL_COMMAND"'])
     with open_hosts(sshds.nodes, sshds.access()) as shell:
-        outcome = shell.run(server.address, 'x=$(echo "a!b")\necho $x 2>&1; exit 3', timeout=LONG)
-    assert (outcome.exit_code, outcome.stdout) == (3, "a!b\n")
+        for run in (shell.run, shell.run_lasting, shell.run_lasting):
+            outcome = run(server.address, 'x=$(echo "a!b")\necho $x 2>&1; exit 3', timeout=LONG)
+            assert (outcome.exit_code, outcome.stdout) == (3, "a!b\n")
 
 
 def test_new_work_leaves_an_old_tunnel_and_work_in_flight_stays(sshds):

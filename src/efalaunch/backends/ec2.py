@@ -29,7 +29,10 @@ from efalaunch.model.options import AccessOptions
 from efalaunch.model.progress import Progress
 from efalaunch.model.record import RunRecord
 from efalaunch.model.remote import MAX_OUTPUT_BYTES, Outcome
+from efalaunch.ssh.lasting import LastingShell
 from efalaunch.util.text import plural
+
+_TERMINATED = Outcome(None, trouble="unreachable", detail="its instance was terminated")
 
 
 class ClusterShell:
@@ -62,8 +65,22 @@ class ClusterShell:
     ) -> Outcome:
         """See `Shell.run`."""
         if node not in self._names:
-            return Outcome(None, trouble="unreachable", detail="its instance was terminated")
+            return _TERMINATED
         return self._fleet.run(node, script, timeout=timeout, sink=sink, limit=limit)
+
+    def run_lasting(
+        self,
+        node: str,
+        script: str,
+        *,
+        timeout: float,
+        sink: Callable[[bytes], object] | None,
+        limit: int,
+    ) -> Outcome:
+        """See `Fleet.run_lasting`."""
+        if node not in self._names:
+            return _TERMINATED
+        return self._fleet.run_lasting(node, script, timeout=timeout, sink=sink, limit=limit)
 
     def close(self) -> None:
         """See `Shell.close`."""
@@ -111,7 +128,7 @@ class Ec2Backend(Backend):
         return self.cluster.nodes
 
     def launcher(self, environment: Mapping[str, str]) -> Launcher:
-        return MpirunLauncher(self.shell, environment)
+        return MpirunLauncher(LastingShell(self.shell), environment)
 
     def context(self) -> dict[str, str]:
         return describe_context(self._aws, self.cluster)

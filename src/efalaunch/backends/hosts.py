@@ -8,12 +8,15 @@ from efalaunch.jobs.mpirun import MpirunLauncher
 from efalaunch.model.cluster import Node
 from efalaunch.model.options import AccessOptions
 from efalaunch.model.progress import Progress
+from efalaunch.ssh.fleet import Fleet
 from efalaunch.ssh.hosts import open_hosts
+from efalaunch.ssh.lasting import LastingShell
 
 
 class HostsBackend(Backend):
     """The hosts of a file. It needs nothing of AWS."""
 
+    shell: Fleet
     label = "hosts"
     remedies = Remedies(unreachable="Check the route, the key and the host, or replace it.")
 
@@ -25,4 +28,4 @@ class HostsBackend(Backend):
         return self._nodes
 
     def launcher(self, environment: Mapping[str, str]) -> Launcher:
-        return MpirunLauncher(self.shell, environment)
+        return MpirunLauncher(LastingShell(self.shell), environment)

@@ -13,6 +13,7 @@ import paramiko
 
 from efalaunch.model.remote import ATTEMPTS, MAX_OUTPUT_BYTES, Outcome
 from efalaunch.ssh.failure import ConnectError
+from efalaunch.ssh.lasting import LastingSh
 from efalaunch.ssh.link import BROKEN, Endpoint, Link
 from efalaunch.ssh.peer import Peer, reach
 from efalaunch.ssh.scope import Scope
@@ -38,6 +39,18 @@ class _Host:
         self.sessions = threading.Semaphore(_SESSIONS)
         self.lock = threading.Lock()
         self.users = 0
+        self._spare: LastingSh | None = None
+
+    @property
+    def start_limit(self) -> float:
+        """Seconds in which it has to respond."""
+        return min(max(self.endpoint.patience().silent, 2), _LONGEST_START)
+
+    def swap_spare(self, new: LastingSh | None) -> LastingSh | None:
+        """Only one sh is kept, since each counts as a session."""
+        with self.lock:
+            old, self._spare = self._spare, new
+        return old
 
 
 class Fleet:
@@ -107,17 +120,53 @@ class Fleet:
         `error_sink` is for standard error what `sink` is for standard output. `source` is the
         script's standard input; another thread reads it, and what it raises passes through.
         """
+
+        def run(host: _Host) -> Outcome:
+            channel, _ = self._start(host, _start_sh)
+            self._running.add(channel)
+            try:
+                return run_script(channel, script, timeout, sink, limit, error_sink, source)
+            finally:
+                self._running.discard(channel)
+
+        return self._logged(node, script, run)
+
+    def run_lasting(
+        self,
+        node: str,
+        script: str,
+        *,
+        timeout: float,
+        sink: Sink | None = None,
+        limit: int = MAX_OUTPUT_BYTES,
+    ) -> Outcome:
+        """`run` for a caller that has many scripts, and repeats any that was dropped.
+
+        They share one sh on the node, so a connection that died unseen shows only as a dropped
+        script. Standard error arrives once a script has ended.
+        """
+
+        def run(host: _Host) -> Outcome:
+            sh = host.swap_spare(None)
+            if not (sh and sh.idle):
+                _dismiss(sh)
+                sh = LastingSh(*self._start(host, _start_sh), host.start_limit)
+            try:
+                return sh.run(script, timeout, sink, limit)
+            finally:
+                _dismiss(host.swap_spare(sh) if sh.idle else sh)
+
+        return self._logged(node, script, run)
+
+    def _logged(self, node: str, script: str, run: Callable[[_Host], Outcome]) -> Outcome:
         if log.isEnabledFor(logging.DEBUG):
             secret = "PRIVATE KEY" in script
             first = script.partition("\n")[0].partition("PRIVATE KEY")[0]
             log.debug("%s: %s", node, first if secret else script)
         try:
-            with self.session(node, lambda channel: channel.exec_command(COMMAND)) as channel:
-                self._running.add(channel)
-                try:
-                    outcome = run_script(channel, script, timeout, sink, limit, error_sink, source)
-                finally:
-                    self._running.discard(channel)
+            host = self._host(node)
+            with host.sessions, self._turn(host):
+                outcome = run(host)
         except ConnectError as error:
             outcome = error.outcome
         log.debug("%s: %s", node, outcome.detail or f"exit code {outcome.exit_code}")
@@ -128,11 +177,14 @@ class Fleet:
         self, node: str, start: Callable[[paramiko.Channel], object]
     ) -> Iterator[paramiko.Channel]:
         """A channel on which `start` has succeeded, or ConnectError. `start` may be repeated."""
-        host = self._hosts.get(node)
-        if host is None:
-            raise ConnectError("lost", self._absent.get(node, f"{node} is not among the nodes."))
+        host = self._host(node)
         with host.sessions, self._turn(host):
-            yield self._start(host, start)
+            yield self._start(host, start)[0]
+
+    def _host(self, node: str) -> _Host:
+        if node not in self._hosts:
+            raise ConnectError("lost", self._absent.get(node, f"{node} is not among the nodes."))
+        return self._hosts[node]
 
     @contextmanager
     def _turn(self, host: _Host) -> Iterator[None]:
@@ -150,16 +202,18 @@ class Fleet:
                     host.peer.hang_up()
                     turns.release()
 
-    def _start(self, host: _Host, start: Callable[[paramiko.Channel], object]) -> paramiko.Channel:
+    def _start(
+        self, host: _Host, start: Callable[[paramiko.Channel], object]
+    ) -> tuple[paramiko.Channel, Link]:
         """A start that is cut short costs little and shows no fault, so it gets more tries."""
         stalls = breaks = 0
         while stalls < _MOST_STALLS and breaks < ATTEMPTS:
             self._scope.pause(0.1 * (stalls + breaks))
             link = host.peer.link()
-            wait = min(max(host.endpoint.patience().silent, 2), _LONGEST_START)
+            wait = host.start_limit
             end = time.monotonic() + wait
             with suppress(*BROKEN):
-                return _open_session(link, start, wait, self._window)
+                return _open_session(link, start, wait, self._window), link
             stalled = time.monotonic() >= end - 0.1
             stalls, breaks = stalls + stalled, breaks + (not stalled)
             if host.users == 1:
@@ -172,6 +226,15 @@ class Fleet:
         )
         host.peer.give_up(error)
         raise error
+
+
+def _start_sh(channel: paramiko.Channel) -> None:
+    channel.exec_command(COMMAND)
+
+
+def _dismiss(sh: LastingSh | None) -> None:
+    if sh:
+        end_script(sh.channel)
 
 
 def _open_session(

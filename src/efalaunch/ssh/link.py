@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import paramiko
+from paramiko.common import cMSG_GLOBAL_REQUEST
 from paramiko.packet import Packetizer
 
 from efalaunch.ssh.failure import ConnectError, Patience
@@ -74,6 +75,11 @@ class Endpoint:
 class _Packetizer(Packetizer):
     def start_handshake(self, timeout: float) -> None:
         """Start no timer thread: `Link.log_in` sets an alarm for the whole exchange."""
+
+    def set_outbound_cipher(self, *args: Any, **options: Any) -> None:
+        """Pad GCM with zeros, as paramiko does its other counter modes: it saves a system call."""
+        options["sdctr"] |= options["aead"]
+        super().set_outbound_cipher(*args, **options)
 
 
 class _AnyChannel(dict[int, bool]):
@@ -162,9 +168,14 @@ class Link:
         certificates: Sequence[str] = [f"{n}-cert-v01@openssh.com" for n in options.key_types]
         self.transport.disabled_algorithms = {"keys": certificates}
 
+    def _event(self) -> threading.Event:
+        """One that closing sets too. Without an event, paramiko polls ten times a second."""
+        event = threading.Event()
+        self.stream.on_close.append(event.set)
+        return event
+
     def _exchange_keys(self, timeout: float) -> None:
-        done = threading.Event()
-        self.stream.on_close.append(done.set)
+        done = self._event()
         self.transport.start_client(done)
         if not done.wait(timeout) and not self.stream.answered:
             raise TimeoutError
@@ -175,11 +186,12 @@ class Link:
 
     def _authenticate(self, endpoint: Endpoint) -> None:
         for key in endpoint.identities.keys():  # noqa: SIM118 (not a dict)
-            try:
-                self.transport.auth_publickey(endpoint.user, key)
-            except paramiko.SSHException:
-                if not self.alive:
-                    raise
+            answered = self._event()
+            self.transport.auth_publickey(endpoint.user, key, answered)
+            in_time = answered.wait(HANDSHAKE_LIMIT)
+            refusal = self.transport.get_exception()
+            if not (in_time and self.alive):
+                raise refusal or EOFError
             if self.transport.is_authenticated():
                 endpoint.identities.worked(key)
                 return
@@ -200,8 +212,12 @@ class Link:
 
     def _ping(self) -> None:
         def ask() -> None:
+            # The stream notes the answer. `global_request` would poll for it.
+            request = paramiko.Message()
+            request.add_byte(cMSG_GLOBAL_REQUEST)
+            request.add("keepalive@openssh.com", True)
             with suppress(*BROKEN):
-                self.transport.global_request("keepalive@openssh.com")
+                self.transport._send_user_message(request)  # type: ignore[attr-defined]
             self._pinging.release()
 
         if self._pinging.acquire(blocking=False):

@@ -1,17 +1,19 @@
 """Running one script on an open channel."""
 
-import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import Protocol
 
 import paramiko
 from paramiko.common import cMSG_CHANNEL_REQUEST
 
 from efalaunch.model.remote import MAX_OUTPUT_BYTES, Outcome, Trouble
+from efalaunch.ssh.bell import Bell
 from efalaunch.ssh.link import BROKEN
 from efalaunch.util.durations import format_duration
+from efalaunch.util.marks import new_mark
 
 #: All that the login shell sees, so it may be bash, zsh, csh or fish.
 COMMAND = "exec sh -s"
@@ -22,19 +24,27 @@ _PIECE = 1 << 18
 Sink = Callable[[bytes], object]
 
 
-class _Output:
-    """One of a script's two streams. What comes before the mark is from login files."""
+class _Receiver(Protocol):
+    @property
+    def overflowed(self) -> bool: ...
 
-    def __init__(self, mark: bytes, limit: int, sink: Sink | None = None) -> None:
-        self._mark = mark
+    def feed(self, data: bytes) -> None: ...
+
+
+class Output:
+    """One of a script's two streams. What comes before the mark's line is from login files."""
+
+    def __init__(self, mark: str | None, limit: int, sink: Sink | None = None) -> None:
+        self._mark = f"{mark}\n".encode()
         self._room = limit
         self._sink = sink
         self._kept = bytearray()
-        self.started = False
+        self.started = mark is None
         self.overflowed = False
         self.on_start: Callable[[], object] = lambda: None
 
     def feed(self, data: bytes) -> None:
+        """Take the next piece."""
         if not self.started:
             self._kept += data
             _, found, rest = self._kept.partition(self._mark)
@@ -51,17 +61,8 @@ class _Output:
 
     @property
     def text(self) -> str:
+        """What was kept."""
         return self._kept.decode(errors="replace")
-
-
-class _Bell(threading.Event):
-    """Rung by both of a channel's buffers. `Channel.fileno` would cost two open files."""
-
-    def clear(self) -> None:
-        """Stay set when one buffer empties: the other may not have."""
-
-    def reset(self) -> None:
-        super().clear()
 
 
 class _Input(threading.Thread):
@@ -98,72 +99,95 @@ def run_script(
 ) -> Outcome:
     """Feed the script to `COMMAND`, already started on the channel, and see it to its end."""
     deadline = time.monotonic() + timeout
-    mark = f"efalaunch-{secrets.token_hex(8)}"
-    out = _Output(f"{mark}\n".encode(), limit, sink)
-    err = _Output(
-        f"{mark}\n".encode(), limit if error_sink else min(limit, MAX_OUTPUT_BYTES), error_sink
-    )
-    # The braces make sh read all before it runs any, so a script cut short does nothing.
+    mark = new_mark()
+    out = Output(mark, limit, sink)
+    err = Output(mark, limit if error_sink else min(limit, MAX_OUTPUT_BYTES), error_sink)
     marks, feeder = f"echo {mark}; echo {mark} >&2", None
-    framed = f"{marks}\n{{ :\n{script}\n\n}} </dev/null\n"
+    framed = f"{marks}\n{whole(script)}"
     if source is not None:
         # sh reads ahead, so input waits for the mark. `exit` keeps unread input from being run.
         framed, feeder = f"{{ {marks}\n{script}\n\nexit\n}}\n", _Input(channel, source)
         out.on_start = feeder.start
     try:
-        with suppress(*BROKEN):
-            channel.settimeout(timeout)
-            channel.sendall(framed.encode(errors="surrogateescape"))
-            if not feeder:
+        send(channel, framed, timeout)
+        if not feeder:
+            with suppress(*BROKEN):
                 channel.shutdown_write()
-        trouble = _collect(channel, out, err, deadline)
+        trouble = collect(channel, Bell(channel), out, err, deadline)
     finally:
         end_script(channel)
     if feeder and feeder.failure:
         raise feeder.failure
+    errors = err.text if err.started or (trouble is None and not out.started) else ""
+    return outcome_of(channel.exit_status, out, errors, trouble, timeout, limit)
+
+
+def whole(script: str) -> str:
+    """The braces make sh read all before it runs any, so a script cut short does nothing."""
+    return f"{{ :\n{script}\n\n}} </dev/null\n"
+
+
+def send(channel: paramiko.Channel, text: str, timeout: float) -> None:
+    """Write to sh. If that fails, `collect` tells how."""
+    with suppress(*BROKEN):
+        channel.settimeout(timeout)
+        channel.sendall(text.encode(errors="surrogateescape"))
+
+
+def outcome_of(
+    status: int | None,
+    out: Output,
+    errors: str,
+    trouble: Trouble | None,
+    timeout: float,
+    limit: int,
+) -> Outcome:
+    """What a script came to, with any trouble put into words."""
     if trouble is None and not out.started:
-        said = " ".join((err.text or out.text).split())[-300:]
+        said = " ".join((errors or out.text).split())[-300:]
         detail = f"The login did not run sh: {said or 'it printed nothing'}"
-        return Outcome(None, "", err.text, "refused", detail)
-    details: dict[Trouble | None, str] = {
+        return Outcome(None, "", errors, "refused", detail)
+    if trouble is None:
+        return Outcome(status, out.text, errors)
+    details = {
         "timeout": f"No result within {format_duration(timeout)}.",
         "overflow": f"The output passed its limit of {limit:,} bytes.",
         "dropped": "The connection dropped, or the command was killed, before it ended.",
     }
-    return Outcome(
-        None if trouble else channel.exit_status,
-        out.text if out.started else "",
-        err.text if err.started else "",
-        trouble,
-        details.get(trouble, ""),
-    )
+    return Outcome(None, out.text if out.started else "", errors, trouble, details[trouble])
 
 
-def _collect(
-    channel: paramiko.Channel, out: _Output, err: _Output, deadline: float
+def collect(
+    channel: paramiko.Channel,
+    bell: Bell,
+    out: _Receiver,
+    err: _Receiver,
+    deadline: float,
+    enough: Callable[[], bool] = lambda: False,
 ) -> Trouble | None:
-    bell = _Bell()
-    channel.in_buffer.set_event(bell)
-    channel.in_stderr_buffer.set_event(bell)
+    """Read both streams until the channel's command ends, or there is `enough`."""
     while True:
-        bell.reset()
         ended = channel.eof_received or channel.closed
         pieces = (
             _read(channel.recv_ready, channel.recv),
             _read(channel.recv_stderr_ready, channel.recv_stderr),
         )
-        out.feed(pieces[0])
-        err.feed(pieces[1])
+        if pieces[0]:
+            out.feed(pieces[0])
+        if pieces[1]:
+            err.feed(pieces[1])
         left = deadline - time.monotonic()
         if out.overflowed or err.overflowed:
             return "overflow"
+        if enough():
+            return None
         if ended and not any(pieces):
             if not channel.status_event.wait(max(left, 0)):
                 return "timeout"
             return None if channel.exit_status >= 0 and channel.eof_received else "dropped"
         if left <= 0 and not ended:
             return "timeout"
-        if not any(pieces):
+        if not (ended or _PIECE in map(len, pieces)):
             bell.wait(left)
 
 

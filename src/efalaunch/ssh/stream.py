@@ -13,11 +13,12 @@ from contextlib import suppress
 
 from paramiko import Channel
 
+from efalaunch.ssh.bell import Bell
 from efalaunch.ssh.failure import ConnectError
 from efalaunch.util.text import printable
 
 #: How often a quiet connection is pinged. AWS forgets idle flows after as little as 350 seconds.
-KEEPALIVE = 15.0
+KEEPALIVE = 25.0
 #: A peer that has sent nothing for this long, pings unanswered, is dead.
 SILENCE_LIMIT = 75.0
 
@@ -35,7 +36,8 @@ class Stream:
         silence_limit: float = SILENCE_LIMIT,
     ) -> None:
         self._raw = raw
-        self._silence_limit = silence_limit
+        self._keepalive, self._silence_limit = keepalive, silence_limit
+        self._bell = Bell(raw) if isinstance(raw, Channel) else None
         self._unread = memoryview(b"")
         self._closing = threading.Lock()
         #: After this time on the monotonic clock, new work should take a new connection.
@@ -57,7 +59,7 @@ class Stream:
         """Up to `size` bytes; none at the end. TimeoutError means try again."""
         while not self._unread:
             try:
-                arrived = self._raw.recv(1 << 16)
+                arrived = self._receive()
             except TimeoutError:
                 if time.monotonic() - self.heard > self._silence_limit:
                     return b""
@@ -69,6 +71,14 @@ class Stream:
             self._unread = memoryview(arrived if self.answered else self._from_banner(arrived))
         data, self._unread = self._unread[:size], self._unread[size:]
         return bytes(data)
+
+    def _receive(self) -> bytes:
+        raw = self._raw
+        if self._bell and isinstance(raw, Channel):
+            while not (raw.recv_ready() or raw.eof_received or raw.closed):
+                if not self._bell.wait(self._keepalive):
+                    raise TimeoutError
+        return raw.recv(1 << 16)
 
     def _from_banner(self, arrived: bytes) -> bytes:
         """Hold back lines before the SSH banner: after one, paramiko waits only two seconds."""
