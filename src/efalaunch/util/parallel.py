@@ -1,5 +1,6 @@
 """Do one thing for many nodes at once."""
 
+import os
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from queue import Empty, SimpleQueue
@@ -7,6 +8,40 @@ from typing import TypeVar
 
 Item = TypeVar("Item", bound=Hashable)
 Result = TypeVar("Result")
+
+#: Seconds for which a thread waits for more work.
+_LINGER = 60.0
+
+
+class _Threads:
+    """Daemon threads that are used again, since each phase of a run wants one for every node."""
+
+    def __init__(self) -> None:
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        self._idle = threading.Semaphore(0)
+        self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
+
+    def start(self, task: Callable[[], None]) -> None:
+        """Run it at once. It must not raise."""
+        if not self._idle.acquire(blocking=False):
+            threading.Thread(target=self._serve, daemon=True).start()
+        self._tasks.put(task)
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._tasks.get(timeout=_LINGER)()
+            except Empty:
+                if self._idle.acquire(blocking=False):
+                    return
+            else:
+                self._idle.release()
+
+
+_threads = _Threads()
 
 
 def fan_out(
@@ -40,7 +75,7 @@ def fan_out(
     results: dict[Item, Result] = {}
     try:
         for _ in range(min(width, len(ordered))):
-            threading.Thread(target=worker, daemon=True).start()
+            _threads.start(worker)
         while len(results) < len(ordered):
             # A signal that lands on another thread does not wake an untimed wait.
             try:
