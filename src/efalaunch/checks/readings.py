@@ -10,6 +10,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Generic, TypeVar, cast
 
 from efalaunch.model.remote import NODE_ROOT
@@ -172,7 +173,19 @@ def script_for(
     title: str, readings: Sequence[Reading[Any]], limit: int | None = None, setup: str = ""
 ) -> str:
     """A script that takes all the readings. `limit` shortens every deadline to so many seconds."""
+    return "\n".join(
+        [
+            f"# efalaunch: {title}",
+            "command -v timeout >/dev/null || { echo 'timeout is not installed' >&2; exit 127; }",
+            f'export LC_ALL=C PATH="$PATH":{NODE_ROOT}/usr/sbin:{NODE_ROOT}/sbin',
+            setup,
+            _taking(tuple(readings), limit),
+        ]
+    )
 
+
+@lru_cache(maxsize=16)
+def _taking(readings: tuple[Reading[Any], ...], limit: int | None) -> str:
     def take(group: Sequence[Reading[Any]]) -> str:
         seconds = min(group[0].seconds, limit or group[0].seconds)
         pairs = " \\\n".join(f"{r.name} {shlex.quote(r.command.strip())}" for r in group)
@@ -190,17 +203,14 @@ def script_for(
 
     return "\n".join(
         [
-            f"# efalaunch: {title}",
-            "command -v timeout >/dev/null || { echo 'timeout is not installed' >&2; exit 127; }",
-            f'export LC_ALL=C PATH="$PATH":{NODE_ROOT}/usr/sbin:{NODE_ROOT}/sbin',
-            setup,
             f"take={shlex.quote(_TAKE)}",
             f"echo {_BEGIN}",
-            "{",
+            # Sent as they came, the lines would each be a packet to decrypt.
+            "all=$({",
             *start(reading for reading in readings if reading.after not in readings),
             "wait",
-            "} </dev/null 2>/dev/null",
-            f"echo {_END}\n",
+            "} </dev/null 2>/dev/null)",
+            f'printf "%s\\n" "$all" "{_END}"\n',
         ]
     )
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from efalaunch.checks import smi
@@ -132,14 +133,22 @@ def _parse_links(output: Output) -> smi.Rows[int, Links]:
     links: smi.Rows[int, Links] = smi.Rows()
     links.lost, links.unread = sections.lost, sections.unread
     for index, lines in sections.items():
-        speeds = [float(found[1]) for line in lines if (found := _SPEED.match(line))]
-        down = any(map(_DOWN.search, lines))
-        unread = [x for x in lines if not (_SPEED.match(x) or _DOWN.search(x) or x == _NO_NVLINK)]
+        found, unread = _links_of(tuple(lines))
         links.unread += unread
-        # A link in unknown wording must not be counted as one that is down.
-        if down or (speeds and not unread):
-            links[index] = Links(len(speeds), min(speeds, default=0))
+        if found:
+            links[index] = found
     return links
+
+
+@lru_cache(maxsize=16)
+def _links_of(lines: tuple[str, ...]) -> tuple[Links | None, tuple[str, ...]]:
+    """One GPU's links, and its lines that were not understood. Healthy GPUs all say the same."""
+    speeds = [float(found[1]) for line in lines if (found := _SPEED.match(line))]
+    down = any(map(_DOWN.search, lines))
+    unread = tuple(x for x in lines if not (_SPEED.match(x) or _DOWN.search(x) or x == _NO_NVLINK))
+    # A link in unknown wording must not be counted as one that is down.
+    known = down or (speeds and not unread)
+    return Links(len(speeds), min(speeds, default=0)) if known else None, unread
 
 
 def _parse_errors(output: Output) -> dict[int, dict[str, int]]:
