@@ -5,8 +5,9 @@ import os
 import re
 import threading
 from collections import defaultdict
+from contextlib import suppress
 from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 import boto3
@@ -88,11 +89,18 @@ def _log_call(model: Any, **_: object) -> None:
 
 
 def _core() -> botocore.session.Session:
-    """A large launch describes thousands of things, whose slow-to-parse timestamps repeat."""
+    """A large launch describes thousands of things, and botocore is slow to parse a timestamp."""
     core = botocore.session.get_session()
     parsers = core.get_component("response_parser_factory")
-    parsers.set_parser_defaults(timestamp_parser=lru_cache(4096)(parse_timestamp))
+    parsers.set_parser_defaults(timestamp_parser=_timestamp)
     return core
+
+
+def _timestamp(value: Any) -> datetime:
+    if isinstance(value, str) and value.endswith("Z"):
+        with suppress(ValueError):
+            return datetime.fromisoformat(value)
+    return parse_timestamp(value)
 
 
 class Aws:

@@ -89,7 +89,7 @@ def main() -> None:
     """Run the command line."""
     # Our CPU time is billed at the cluster's rate. Python's defaults spend a tenth of it looking
     # for cycles, and on waking hundreds of threads that wait for the interpreter.
-    gc.set_threshold(50_000)
+    gc.set_threshold(50_000, 50)
     atexit.register(gc.freeze)
     sys.setswitchinterval(0.05)
     protect_streams()

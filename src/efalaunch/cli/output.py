@@ -45,7 +45,7 @@ class Output:
     def emit(self, document: Any, text: "Callable[[], RenderableType]") -> None:
         """Print the document, or else what `text` makes. No line is wrapped, so commands paste."""
         if self.wants_json:
-            print(json.dumps(self._queried(document), indent=2))
+            print(self._as_json(document, indent=2))
         elif isinstance(shown := text(), str):
             print(printable(shown).removesuffix("\n"))
         else:
@@ -54,12 +54,13 @@ class Output:
 
     def emit_line(self, document: Any, text: str) -> None:
         """Print one of many documents on a line of its own, or else the text."""
-        line = json.dumps(self._queried(document)) if self.wants_json else printable(text)
+        line = self._as_json(document) if self.wants_json else printable(text)
         print(line, flush=True)
 
-    def _queried(self, document: Any) -> Any:
-        plain = json.loads(json.dumps(document, default=_encode))
-        return _search(self.query, plain) if self.query else plain
+    def _as_json(self, document: Any, indent: int | None = None) -> str:
+        if self.query:
+            document = _search(self.query, json.loads(json.dumps(document, default=_encode)))
+        return json.dumps(document, default=_encode, indent=indent)
 
     def progress(self) -> AbstractContextManager[Status]:
         """Live on a terminal and plain lines elsewhere. Leave the block before you ask or emit."""

@@ -35,7 +35,7 @@ class _Line(BaseModel):
     start_tflops: _Figure | None = None
     tflops: _Figure | None = None
     seconds: Annotated[float, Field(ge=0, lt=1e9)] | None = None
-    hashes: dict[_Word, frozenset[_Word]] = {}
+    hashes: dict[_Word, frozenset[_Word]] = Field(default_factory=dict)
 
 
 @dataclass(frozen=True)

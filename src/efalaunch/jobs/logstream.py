@@ -3,9 +3,11 @@
 import threading
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from efalaunch.util.paths import write_file
 from efalaunch.util.secrets import redact_bytes
 
 MAX_LOG_BYTES = 256 << 20
@@ -36,7 +38,7 @@ class LogStream:
         self._inflate = zlib.decompressobj(wbits=31)
         self._pending = b""
         self._path: Path | None = None
-        self._written: set[Path] = set()
+        self._drafts: dict[Path, Path] = {}
         self._size = 0
         self._ended = False
 
@@ -71,25 +73,22 @@ class LogStream:
             self._write(body)
 
     def _write(self, text: bytes) -> None:
-        if self._path is None:
+        path = self._path
+        if path is None:
             return
-        new = self._path not in self._written
-        if new:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-        with _partial(self._path).open("wb" if new else "ab") as file:
-            self._written.add(self._path)
-            file.write((self._headings[self._path] if new else b"") + redact_bytes(text))
+        if path not in self._drafts:
+            self._drafts[path] = path.with_name(f"{path.name}.part")
+            write_file(self._drafts[path], self._headings[path] + redact_bytes(text))
+        elif text:
+            write_file(self._drafts[path], redact_bytes(text), append=True)
 
     def finish(self) -> bool:
         """Keep the logs if they all came, and otherwise none. Says which."""
         whole = self._ended and self._inflate.eof
-        for path in self._written:
+        for path, draft in self._drafts.items():
             if whole:
-                _partial(path).replace(path)
+                draft.replace(path)
             else:
-                _partial(path).unlink(missing_ok=True)
+                with suppress(OSError):
+                    draft.unlink()
         return whole
-
-
-def _partial(path: Path) -> Path:
-    return path.with_name(f"{path.name}.part")

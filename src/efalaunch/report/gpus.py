@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import median
 
 from efalaunch.model.record import GpuFigures, NodeRecord
@@ -89,7 +90,7 @@ class Place:
     gpu: GpuFigures
     x: float
 
-    @property
+    @cached_property
     def lowest_share(self) -> float:
         """Its worst figure against its peers."""
         return min(filter(measured, (metric.share(self.gpu) for metric in METRICS)), default=1)

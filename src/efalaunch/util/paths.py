@@ -1,5 +1,6 @@
-"""Paths as people type them."""
+"""Paths as people type them, and writing to one."""
 
+import io
 import os
 from pathlib import Path
 
@@ -19,3 +20,16 @@ def expand_path(path: str | os.PathLike[str]) -> Path:
             "which is no user's home folder.",
             "Write ~/ for your own home folder, or ./ before a name that starts with ~.",
         ) from None
+
+
+def write_file(path: Path, data: bytes, *, append: bool = False) -> None:
+    """Write to a file, making its folder only if that turns out to be missing."""
+    for last in (False, True):
+        try:
+            with path.open("ab" if append else "wb", buffering=io.DEFAULT_BUFFER_SIZE) as file:
+                file.write(data)
+            return
+        except FileNotFoundError:
+            if last:
+                raise
+            path.parent.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,7 @@ import io
 import os
 import re
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -20,6 +20,7 @@ from efalaunch.model.findings import Finding
 from efalaunch.model.hardware import Hardware
 from efalaunch.model.remote import MAX_OUTPUT_BYTES
 from efalaunch.report.folder import file_name
+from efalaunch.util.paths import write_file
 from efalaunch.util.text import printable
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ _LAST_LINES = 6
 _MOST_BYTES = 3 * MAX_OUTPUT_BYTES
 _RANK = re.compile(r"(?m)^#\s+Rank +\d+ (?:Group +\d+ )?Pid +(\d+) on +(\S+)")
 _READY = re.compile(r"([^\s:\]]+):(\d+):\d+ \[\d+\] NCCL INFO ")
+_COMPLETE = re.compile("Init COMPLETE")
 _FROM_A_RANK = re.compile(
     r"# (?:nThread|nccl-tests version|Collective test)|Test (?:CUDA|NCCL) failure"
     r"|NCCL (?:INFO|WARN|version)"
@@ -109,8 +111,8 @@ class RawFiles:
 
     def save_text(self, node: str, kind: str, text: str) -> None:
         """Keep a script's output."""
-        _write(self.node_path(node, kind), text)
-        self._parsed.pop((node, kind), None)
+        stored = _write(self.node_path(node, kind), text)
+        self._parsed[node, kind] = {"text": _decoded(stored)}
 
     def save_output(self, job_id: str, text: str) -> None:
         """Keep a job's output."""
@@ -174,10 +176,17 @@ class RawFiles:
             reading = self._logs.read(path, data, node, hardware, name)
         except UsageError:
             return None
-        lines = (before.rpartition("\n")[2] for before in text.split("Init COMPLETE")[:-1])
-        ready = filter(None, (_READY.search(line[:400]) for line in lines))
-        processes = frozenset((short_name(found[1]), found[2]) for found in ready)
+        processes = frozenset(_ready_processes(text))
         return NodeLog(reading.hosts[node], reading.findings, heading_of(text), processes)
+
+
+def _ready_processes(text: str) -> Iterator[Process]:
+    done = 0
+    for complete in _COMPLETE.finditer(text):
+        start = max(done, text.rfind("\n", done, complete.start()) + 1)
+        if found := _READY.search(text, start, min(complete.start(), start + 400)):
+            yield short_name(found[1]), found[2]
+        done = complete.end()
 
 
 def _log_name(node: str, job_id: str) -> str:
@@ -193,10 +202,11 @@ def _telling(lines: Iterable[str]) -> tuple[str, ...]:
     return tuple(islice((line[:300] for line in clean if line.strip("-# ")), _LAST_LINES))
 
 
-def _write(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+def _write(path: Path, text: str) -> bytes:
+    data = text.encode(errors="replace")
     with _OPEN:
-        path.write_text(text, encoding="utf-8", errors="replace")
+        write_file(path, data)
+    return data
 
 
 def _read(path: Path) -> str:
@@ -205,7 +215,7 @@ def _read(path: Path) -> str:
 
 def _read_bytes(path: Path) -> bytes:
     try:
-        with _OPEN, path.open("rb") as file:
+        with _OPEN, path.open("rb", buffering=io.DEFAULT_BUFFER_SIZE) as file:
             # Asking for the limit itself would have Python set that much memory aside.
             return file.read(min(os.fstat(file.fileno()).st_size, _MOST_BYTES))
     except OSError:
@@ -213,4 +223,7 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def _decoded(data: bytes) -> str:
-    return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace").read(MAX_OUTPUT_BYTES)
+    text = data.decode("utf-8-sig", "replace")
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return text[:MAX_OUTPUT_BYTES]

@@ -2,11 +2,11 @@
 
 import json
 import logging
+import os
 import re
 import tempfile
 import threading
 from collections.abc import Callable, Collection
-from dataclasses import asdict
 from pathlib import Path
 
 import paramiko
@@ -46,12 +46,13 @@ def load_pins(cluster_id: str, node: Node) -> list[Pin]:
 
 
 def _store_pins(cluster_id: str, node: Node, pins: Collection[Pin]) -> None:
-    document = {"format": FORMAT_VERSION, "keys": [asdict(pin) for pin in pins]}
+    document = {"format": FORMAT_VERSION, "keys": list(map(vars, pins))}
     try:
         path = _pin_file(cluster_id, node)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump(document, file)
-        Path(file.name).replace(path)
+        descriptor, draft = tempfile.mkstemp(dir=path.parent)
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(json.dumps(document).encode())
+        Path(draft).replace(path)
     except (OSError, UsageError) as error:
         # With a full disk the keys still hold for this run.
         log.debug("Cannot pin the host keys of %s: %s", node.name, error)
