@@ -11,6 +11,7 @@ from efalaunch.sim.node.node import Node
 DROP_RATE = 0.1
 #: Endless ranks then only hang, so that the real disk under the nodes does not fill.
 MOST_RANK_BYTES = 64 << 20
+_TAIL_BYTES = 200
 
 #: In which of the node's nccl-tests jobs each kind may strike. Job 0 is the end of its boot.
 _MOMENTS = {
@@ -93,6 +94,7 @@ class Spoiler:
         self._node, self._send = node, send
         self._number = number
         self._room: int | None = None
+        self._ended = False
 
     @property
     def struck(self) -> bool:
@@ -108,10 +110,27 @@ class Spoiler:
             self._room -= len(data)
         self._send(data)
 
+    def end_answer(self, data: bytes) -> None:
+        """The last piece from a shell that stays open, where it may say how its script ended.
+
+        On half the nodes with `garbage` that follows the junk. Otherwise it never comes whole.
+        """
+        node = self._node
+        if "garbage" in node.struck and node.dice("tail").random() < 0.5:
+            self(data[:-_TAIL_BYTES])
+            self._add_junk()
+            self._send(data[-_TAIL_BYTES:])
+        else:
+            self(data[:-1])
+
+    def _add_junk(self) -> None:
+        if "garbage" in self._node.struck and not self._ended:
+            self._ended = True
+            self._send(junk(self._node.dice("junk", self._number)))
+
     def end(self) -> None:
         """Add what the command never printed. Endless output ends when the channel breaks."""
-        if "garbage" in self._node.struck:
-            self._send(junk(self._node.dice("junk", self._number)))
+        self._add_junk()
         while "endless-output" in self._node.struck:
             self._send(b"watchdog: BUG: soft lockup - CPU#7 stuck for 22s!\n" * 1024)
 

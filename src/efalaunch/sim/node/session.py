@@ -138,9 +138,9 @@ class Session:
                 self._turn.close()
                 self._resting = True
                 if spoiler.struck:
-                    # The answer never ends as it should, and the shell gets no more input.
-                    data = data[:-1]
+                    spoiler.end_answer(data)
                     self.channel.in_buffer.close()
+                    return
             spoiler(data)
 
         with process.stdout, process.stderr, contextlib.suppress(*_GONE):
