@@ -32,8 +32,9 @@ def test_only_the_struck_node_is_blamed_even_if_it_leads_the_others(account, fau
     assert len(run.nodes("good")) == 2
 
 
-def test_a_node_that_prints_without_end_is_unproven_and_the_rest_are_tested(account):
-    account.fault("endless-output@0")
+@pytest.mark.parametrize("fault", ["endless-output", "garbage"])
+def test_a_node_that_prints_nonsense_is_unproven_and_the_rest_are_tested(account, fault):
+    account.fault(f"{fault}@0")
     run = account.accept(3, *QUICK)
     assert run.code == 3
     assert run.finding("garbled-output")["nodes"] == ["node-0"]

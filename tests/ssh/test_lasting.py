@@ -137,9 +137,21 @@ def test_an_sh_that_exits_without_its_whole_answer_is_no_success(sshds):
     server = sshds.start(options=["ForceCommand sed -u '/^. <.dev.null/{n;q;}' | sh | head -c 50"])
     with open_hosts(sshds.nodes, sshds.access()) as fleet:
         outcome = Host(server, fleet).run("echo done")
-    assert (outcome.ok, outcome.trouble) == (False, None)
+    assert (outcome.ok, outcome.trouble) == (False, "garbled")
     assert outcome.stdout.startswith("done\n")
-    assert "exited before" in outcome.reason
+
+
+@pytest.mark.parametrize("host", [["ForceCommand sed -u '/^# last/q' | sh; exit 0"]], indirect=True)
+def test_a_script_is_repeated_in_a_new_session_where_an_old_one_is_cut_short(host):
+    assert host.run("true").ok
+    assert host.run("# last").trouble == "dropped"
+    assert host.run("echo new").stdout == "new\n"
+
+
+def test_output_that_is_lost_on_the_node_is_no_success(host):
+    relay = "pgrep -x -s 0 cat"
+    kill = f"until {relay} >&2; do sleep 0.1; done; kill -9 $({relay})"
+    assert host.run(kill).trouble == "dropped"
 
 
 @pytest.mark.parametrize(
@@ -167,12 +179,16 @@ def test_the_kept_sh_does_not_lock_out_other_commands(host):
     for _ in range(2):
         assert host.repeat("true").ok
         assert host.fleet.run(host.server.address, "true", timeout=LONG).ok
+    assert all(o.ok for o in fan_out(lambda _: host.repeat("sleep 0.15"), range(3)).values())
 
 
-def test_of_many_at_once_only_one_sh_is_kept(host):
+def test_of_many_at_once_only_one_sh_is_kept_and_none_is_signalled(host, monkeypatch):
+    signalled = []
+    monkeypatch.setattr("efalaunch.ssh.script._terminate", signalled.append)
     assert all(o.ok for o in fan_out(lambda _: host.run("sleep 0.3"), range(5)).values())
     alive = f"n=0; for p in {' '.join(host.sessions)}; do kill -0 $p && n=$((n+1)); done"
     assert host.run(f"until {alive}; [ $n = 1 ]; do sleep 0.1; done").ok
+    assert not signalled
 
 
 def test_an_sh_on_an_old_tunnel_gets_no_new_script(sshds):

@@ -121,7 +121,7 @@ class Session:
 
     def _answered(self, node: str, outcome: Outcome) -> bool:
         """Whether a node answered. The roster learns of one that did not."""
-        if outcome.trouble == "overflow":
+        if outcome.trouble in ("overflow", "garbled"):
             self.roster.exclude(node, vitals.garbled(node, outcome.reason))
             return False
         silent = outcome.trouble in _SILENT or (outcome.trouble and not outcome.stdout)

@@ -11,7 +11,7 @@ ATTEMPTS = 8
 #: Where scripts find /sys, /proc, /opt, /usr/local, /etc and /tmp. Empty on an ordinary node.
 NODE_ROOT = '"${EFALAUNCH_NODE_ROOT:-}"'
 
-Trouble = Literal["unreachable", "refused", "dropped", "timeout", "overflow"]
+Trouble = Literal["unreachable", "refused", "dropped", "timeout", "overflow", "garbled"]
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,9 @@ class Outcome:
     """What came of one script on one node.
 
     `trouble` says why there is no exit code: the node never answered, it or its host key failed
-    authentication, the connection broke after the script had started, the deadline passed, or the
-    output passed its limit. Output that arrived before then is kept.
+    authentication, the connection broke after the script had started, the deadline passed, the
+    output passed its limit, or it ended without the script's status. Output that arrived before
+    then is kept.
     """
 
     exit_code: int | None

@@ -143,7 +143,8 @@ class Fleet:
         """`run` for a caller that has many scripts, and repeats any that was dropped.
 
         They share one sh on the node, so a connection that died unseen shows only as a dropped
-        script. Standard error arrives once a script has ended.
+        script. So does the status of SIGHUP, SIGKILL or SIGTERM; other signals give 128 plus their
+        number. Standard error arrives, less any NULs, only once a script has ended.
         """
 
         def run(host: _Host) -> Outcome:
@@ -216,6 +217,8 @@ class Fleet:
                 return _open_session(link, start, wait, self._window), link
             stalled = time.monotonic() >= end - 0.1
             stalls, breaks = stalls + stalled, breaks + (not stalled)
+            # It may hold the last session that sshd allows.
+            _dismiss(host.swap_spare(None))
             if host.users == 1:
                 link.close()
             else:
@@ -234,7 +237,7 @@ def _start_sh(channel: paramiko.Channel) -> None:
 
 def _dismiss(sh: LastingSh | None) -> None:
     if sh:
-        end_script(sh.channel)
+        sh.close()
 
 
 def _open_session(

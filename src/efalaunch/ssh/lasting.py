@@ -7,6 +7,7 @@ through paramiko.
 import re
 import shlex
 import time
+from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
@@ -14,8 +15,8 @@ import paramiko
 
 from efalaunch.model.remote import MAX_OUTPUT_BYTES, Outcome
 from efalaunch.ssh.bell import Bell
-from efalaunch.ssh.link import Link
-from efalaunch.ssh.script import Output, Sink, collect, outcome_of, send, whole
+from efalaunch.ssh.link import BROKEN, Link
+from efalaunch.ssh.script import Output, Sink, collect, end_script, outcome_of, send, whole
 from efalaunch.util.marks import Divider, new_mark
 
 #: How sh reports a child that SIGHUP, SIGKILL or SIGTERM ended.
@@ -29,10 +30,12 @@ def request(script: str, mark: str, most_errors: int) -> str:
     """What makes sh print a script's output, the mark, its errors and status, and an end mark.
 
     The script gets a process of its own. Both its streams are pipes that are read to their end, so
-    nothing that it leaves running can write into the answer of a later script.
+    nothing that it leaves running can write into the answer of a later script. A mark too many
+    says that output was lost on the way.
     """
     run = f'printf %s {shlex.quote(script)} | sh -s 2>&4 3>&- 4>&-; echo "{mark}$?" >&4'
-    errors = f"{{ {{ {run}; }} | cat >&3; }} 4>&1 | head -c {most_errors + _ROOM}"
+    relayed = f"{{ {run}; }} | cat >&3 || echo {mark}"
+    errors = f"{{ {relayed}; }} 4>&1 | head -c {most_errors + _ROOM}"
     answer = f'rest=$({errors}; echo {mark}.); printf %s "{mark}$rest{mark}"'
     return f"{{ {answer}; }} 3>&1 2>/dev/null\n"
 
@@ -60,9 +63,9 @@ class _Answer:
             self._output.feed(bytes(self._divider.kept))
 
     def ending(self) -> tuple[int | None, bytes]:
-        """The status, unless it was lost, and the standard error."""
+        """The status, unless it or some output was lost, and the standard error."""
         before, _, after = bytes(self._divider.kept).removesuffix(self._end).partition(self._mark)
-        status = _STATUS.match(after)
+        status = None if self._mark in after else _STATUS.match(after)
         return (int(status[1]), before + after[status.end() :]) if status else (None, before)
 
 
@@ -71,7 +74,7 @@ class LastingSh:
 
     def __init__(self, channel: paramiko.Channel, link: Link, quiet: float) -> None:
         """`quiet` seconds into a script, the connection must show that it is alive."""
-        self.channel, self._link, self._quiet = channel, link, quiet
+        self._channel, self._link, self._quiet = channel, link, quiet
         self._mark = new_mark()
         self._bell = Bell(channel, self._mark[-1].encode())
         self._used = self._answered = False
@@ -79,9 +82,16 @@ class LastingSh:
     @property
     def idle(self) -> bool:
         """Whether it gave its last answer whole, and nothing has happened to it since."""
-        channel = self.channel
+        channel = self._channel
         disturbed = channel.closed or channel.eof_received or channel.recv_ready()
         return self._answered and self._link.fresh and not disturbed
+
+    def close(self) -> None:
+        """End it. Only a script in flight is signalled: earlier ones share its process group."""
+        if not self._answered:
+            end_script(self._channel)
+        with suppress(*BROKEN):
+            self._channel.close()
 
     def run(self, script: str, timeout: float, sink: Sink | None, limit: int) -> Outcome:
         """See a script to its end."""
@@ -92,20 +102,20 @@ class LastingSh:
         out, login_errors = Output(start, limit, sink), Output(None, MAX_OUTPUT_BYTES)
         answer = _Answer(mark, out, most_errors)
         text = (f"echo {start}\n" if start else "") + whole(script)
-        send(self.channel, request(text, mark, most_errors), timeout)
+        send(self._channel, request(text, mark, most_errors), timeout)
 
-        wait = partial(collect, self.channel, self._bell, answer, login_errors)
+        wait = partial(collect, self._channel, self._bell, answer, login_errors)
         trouble = wait(min(deadline, time.monotonic() + quiet), answer.is_whole)
         if trouble == "timeout":
             self._link.close_if_dead(quiet)
             trouble = wait(deadline, answer.is_whole)
         if trouble or not answer.is_whole():
             answer.cut_short()
-            if self.channel.exit_status in _KILLED:
-                trouble = trouble or "dropped"
-            if trouble is None and out.started:
-                # As it does when it cannot fork. Its own status is not the script's.
-                return Outcome(1, out.text, detail="Its shell exited before the script had ended.")
+            if trouble is None and (not start or self._channel.exit_status in _KILLED):
+                # A site may limit how long a session lasts, so a new one can do better.
+                trouble = "dropped"
+            elif trouble is None and out.started:
+                trouble = "garbled"
             errors = "" if trouble else login_errors.text
             return outcome_of(None, out, errors, trouble, timeout, limit)
         status, said = answer.ending()

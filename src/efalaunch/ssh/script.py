@@ -153,6 +153,7 @@ def outcome_of(
         "timeout": f"No result within {format_duration(timeout)}.",
         "overflow": f"The output passed its limit of {limit:,} bytes.",
         "dropped": "The connection dropped, or the command was killed, before it ended.",
+        "garbled": "Its shell exited without saying how the script had ended.",
     }
     return Outcome(None, out.text if out.started else "", errors, trouble, details[trouble])
 
