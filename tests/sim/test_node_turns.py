@@ -1,6 +1,7 @@
 """Simulated nodes take turns at the processors, and none waits for ever."""
 
 import threading
+from concurrent.futures import Future
 
 import pytest
 
@@ -22,3 +23,19 @@ def test_commands_that_wait_for_each_other_all_get_in(newcomer):
     for thread in threads:
         thread.join()
     assert sorted(met) == list(range(10))
+
+
+def test_a_command_waits_while_many_boots_are_due():
+    turns, boots, began = Turns(), [Future() for _ in range(100)], threading.Event()
+    for boot in boots:
+        turns.put_first(boot)
+
+    def command():
+        with turns.turn():
+            began.set()
+
+    threading.Thread(target=command).start()
+    assert not began.wait(0.2)
+    for boot in boots[5:]:
+        boot.set_result(None)
+    assert began.wait(30)

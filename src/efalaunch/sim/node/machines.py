@@ -24,6 +24,7 @@ from efalaunch.sim.node.programs import dispatcher
 from efalaunch.sim.node.shelf import Shelf
 from efalaunch.sim.node.sshd import Sshd
 from efalaunch.sim.node.systemd.manager import Systemd
+from efalaunch.sim.node.turns import TURNS
 
 #: How long user data may keep a node from answering. A real one answers while it still runs.
 _USER_DATA_SECONDS = 10
@@ -69,7 +70,7 @@ class NodeHost:
             self._network.attach(node)
             if node.answers:
                 self._listeners.listen(node.address)
-            self._booter.submit(self._start, node, node.boots)
+            TURNS.put_first(self._booter.submit(self._start, node, node.boots))
 
     def halt(self, instance_id: str) -> None:
         """Cut its power: its processes end and its connections drop. Safe to repeat."""

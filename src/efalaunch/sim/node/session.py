@@ -19,7 +19,7 @@ import paramiko
 
 from efalaunch.sim.node import mishaps
 from efalaunch.sim.node.node import Node
-from efalaunch.sim.node.turns import Turns
+from efalaunch.sim.node.turns import TURNS
 
 BASH = shutil.which("bash", path=os.defpath) or shutil.which("bash")
 _CHUNK = 1 << 16
@@ -29,7 +29,6 @@ _TAKE_TERMINAL = (
     "signal.signal(signal.SIGPIPE, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
 )
 _GONE = (OSError, EOFError, paramiko.SSHException)
-_TURNS = Turns()
 #: /proc itself, or a process in it by number, pattern or variable.
 _READS_PROCESSES = re.compile(rb"/proc/?(?![a-z/_.-])")
 
@@ -97,12 +96,12 @@ class Session:
 
     def _begin_command(self) -> None:
         self._resting, self._number = False, next(self._node.commands)
-        self._turn.enter_context(_TURNS.turn(newcomer=not self._number))
+        self._turn.enter_context(TURNS.turn(newcomer=not self._number))
         mishaps.begin_command(self._node, self._number)
         self._give_way()
 
     def _give_way(self) -> None:
-        if self._process and _TURNS.crowded:
+        if self._process and TURNS.crowded:
             with contextlib.suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, self._process.pid, 10)
 
