@@ -1,9 +1,6 @@
 """The `efalaunch` command."""
 
-import atexit
-import gc
 import pkgutil
-import sys
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +10,7 @@ import typer
 from efalaunch.cli import commands, infra
 from efalaunch.cli.declare import Command, declare
 from efalaunch.cli.streams import protect_streams
+from efalaunch.cli.tuning import tune
 from efalaunch.model.version import __version__
 
 #: The commands that help lists first. The others follow by name.
@@ -87,10 +85,6 @@ def build_app() -> typer.Typer:
 
 def main() -> None:
     """Run the command line."""
-    # Our CPU time is billed at the cluster's rate. Python's defaults spend a tenth of it looking
-    # for cycles, and on waking hundreds of threads that wait for the interpreter.
-    gc.set_threshold(50_000, 50)
-    atexit.register(gc.freeze)
-    sys.setswitchinterval(0.05)
+    tune()
     protect_streams()
     build_app()(prog_name="efalaunch")

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from efalaunch.compute.output import Measurement
 from efalaunch.model.record import Gpu
@@ -31,7 +32,7 @@ class Subject:
         """In order."""
         return [self.first, self.retest] if self.retest else [self.first]
 
-    @property
+    @cached_property
     def main(self) -> Measurement:
         """The test that stands for it among its peers: the first, unless only the retest ended."""
         return next((test for test in self.tests if not test.error), self.first)

@@ -21,6 +21,7 @@ from efalaunch.model.hardware import Hardware
 
 _MOST_GISTS = 64
 _LONGEST_LINE = 500
+_NEWLINE = ord("\n")
 
 _CHANNEL = re.compile(re.escape(CHANNEL_KEY.encode()))
 _WRITER = re.compile(rb"\n([\w.-]{1,100}):(\d{1,10}):\d{1,10} (?=\[\d{1,3}\] NCCL INFO )")
@@ -46,11 +47,9 @@ def gist_of(data: bytes) -> Gist | None:
     """None unless each line that matters is a plain INFO line of one and the same host."""
     hits = keys_in(data)
     ends = [end for end, _ in hits] + [found.end() for found in _CHANNEL.finditer(data)]
-    find, rfind = data.find, data.rfind
-    starts = sorted({rfind(b"\n", 0, end - 1) + 1 for end in ends})
-    if not starts or b"\r" in data or not data.endswith(b"\n"):
+    if not ends or b"\r" in data or not data.endswith(b"\n"):
         return None
-    lines = [data[start : find(b"\n", start)] for start in starts]
+    lines = _lines_with(data, ends)
     parts = _WRITER.split(b"\n" + b"\n".join(lines))
     hosts, pids, said = parts[1::3], parts[2::3], b"\n".join(parts[3::3])
     if len(hosts) != len(lines) or len(set(hosts)) != 1 or len(set(_ADDRESS.findall(said))) > 1:
@@ -62,6 +61,16 @@ def gist_of(data: bytes) -> Gist | None:
     numbers = {pid: number for number, pid in enumerate(dict.fromkeys(pids))}
     keys = tuple(key for _, key in hits)
     return Gist((said, tuple(map(numbers.__getitem__, pids)), keys, _matches(data, hits)), lines)
+
+
+def _lines_with(data: bytes, ends: list[int]) -> list[bytes]:
+    """The lines in which these keys end, in order and once each."""
+    lines, stop = [], -1
+    for end in sorted(ends):
+        if end - 1 > stop:
+            stop = data.find(_NEWLINE, end - 1)
+            lines.append(data[data.rfind(_NEWLINE, 0, end - 1) + 1 : stop])
+    return lines
 
 
 def _matches(data: bytes, hits: list[tuple[int, int]]) -> tuple[bool, ...]:

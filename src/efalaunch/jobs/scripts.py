@@ -176,7 +176,8 @@ def wait_script(run: str, job_id: str, command: Command, timeout: float, patienc
         + f'n=0; until [ -n "$started" ] || [ -e ended ] || [ $n -ge {round(patience)} ]; do\n'
         + "  n=$((n+1)); sleep 1\ndone\n"
         + "[ ! -s errors ] || tail -c 20000 errors >&2\n"
-        + f"cat ended && head -c {MAX_JOB_OUTPUT_BYTES} output\n"
+        + "[ -s ended ] || exec cat ended\n"
+        + f"cat ended output | head -c {MAX_JOB_OUTPUT_BYTES}\n"
     )
 
 

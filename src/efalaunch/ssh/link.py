@@ -109,7 +109,6 @@ class Link:
         self.transport = _Transport(stream, packetizer_class=_Packetizer)  # type: ignore[arg-type]
         self.transport.banner_timeout = self.transport.auth_timeout = HANDSHAKE_LIMIT
         self.transport.channels_seen = _AnyChannel()
-        self._pinging = threading.Lock()
         stream.on_close.append(lambda: scope.discard(self.close))
         scope.add(self.close)
 
@@ -151,7 +150,7 @@ class Link:
         heard = self.stream.heard
         if time.monotonic() - heard < quiet:
             return
-        self._ping()
+        threading.Thread(target=self._ping, daemon=True).start()
         deadline = time.monotonic() + min(max(quiet, 3), 10)
         while self.alive and self.stream.heard == heard:
             if time.monotonic() > deadline:
@@ -211,14 +210,11 @@ class Link:
         return ConnectError("silent", f"{where} closed the connection before the login was done.")
 
     def _ping(self) -> None:
-        def ask() -> None:
-            # The stream notes the answer. `global_request` would poll for it.
-            request = paramiko.Message()
-            request.add_byte(cMSG_GLOBAL_REQUEST)
-            request.add("keepalive@openssh.com", True)
+        """Ask for a sign of life, which the stream notes. A change of keys is one in itself."""
+        request = paramiko.Message()
+        request.add_byte(cMSG_GLOBAL_REQUEST)
+        request.add("keepalive@openssh.com", True)
+        # The transport's own thread calls this, and could not wait for the new keys.
+        if self.transport.clear_to_send.is_set():
             with suppress(*BROKEN):
                 self.transport._send_user_message(request)  # type: ignore[attr-defined]
-            self._pinging.release()
-
-        if self._pinging.acquire(blocking=False):
-            threading.Thread(target=ask, daemon=True).start()

@@ -10,6 +10,7 @@ from efalaunch.cli.output import Output
 from efalaunch.cli.preview import asking_to_launch, show_preview
 from efalaunch.cli.prompts import ask_before_removing, on_terminal
 from efalaunch.cli.results import show_launch
+from efalaunch.cli.tuning import tune_for_tests
 from efalaunch.model.options import (
     AccessOptions,
     AwsOptions,
@@ -40,6 +41,7 @@ def accept(
       efalaunch accept --capacity-reservation cr-0123 --keep --min-good 60 --hold 2h
     """
     given: dict[str, Any] = {"replace": replace, **vars(keeping), "access": access, "aws": aws}
+    tune_for_tests()
     with output.progress() as progress:
         if dry_run:
             preview = efalaunch.preview(launch, tests, accepting=True, progress=progress, **given)

@@ -9,6 +9,7 @@ from efalaunch.cli.arguments import DryRun, Yes
 from efalaunch.cli.output import Output
 from efalaunch.cli.preview import asking_to_launch, show_preview
 from efalaunch.cli.results import show_launch
+from efalaunch.cli.tuning import tune_for_tests
 from efalaunch.model.options import AccessOptions, AwsOptions, LaunchOptions, VerifyOptions
 
 
@@ -29,6 +30,7 @@ def up(
     Example: efalaunch up --type p5.48xlarge --count 2 --name train
     """
     given: dict[str, Any] = {"verify": verify, "access": access, "aws": aws}
+    tune_for_tests()
     with output.progress() as progress:
         if dry_run:
             preview = efalaunch.preview(launch, tests, progress=progress, **given)

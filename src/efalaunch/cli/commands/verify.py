@@ -8,6 +8,7 @@ import efalaunch
 from efalaunch.cli.arguments import ClusterName, Nodes
 from efalaunch.cli.output import Output
 from efalaunch.cli.results import show_result
+from efalaunch.cli.tuning import tune_for_tests
 from efalaunch.model.options import AccessOptions, AwsOptions, TargetOptions, VerifyOptions
 
 
@@ -25,6 +26,7 @@ def verify(
 
     Example: efalaunch verify --hosts hosts.txt --ssh-user ubuntu --level quick
     """
+    tune_for_tests()
     with output.progress() as progress:
         result = efalaunch.verify(
             name, tests, node=node or None, target=target, access=access, aws=aws, progress=progress
