@@ -141,11 +141,13 @@ def test_an_sh_that_exits_without_its_whole_answer_is_no_success(sshds):
     assert outcome.stdout.startswith("done\n")
 
 
-@pytest.mark.parametrize("host", [["ForceCommand sed -u '/^# last/q' | sh; exit 0"]], indirect=True)
+FIRST_IS_CUT = "ForceCommand [ -e ~/cut ] && exec sh; touch ~/cut; sed -u '/^# last/q' | sh; exit 0"
+
+
+@pytest.mark.parametrize("host", [[FIRST_IS_CUT]], indirect=True)
 def test_a_script_is_repeated_in_a_new_session_where_an_old_one_is_cut_short(host):
     assert host.run("true").ok
-    assert host.run("# last").trouble == "dropped"
-    assert host.run("echo new").stdout == "new\n"
+    assert host.repeat("# last\necho new").stdout == "new\n"
 
 
 def test_output_that_is_lost_on_the_node_is_no_success(host):

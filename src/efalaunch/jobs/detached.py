@@ -14,6 +14,8 @@ from efalaunch.model.remote import Outcome
 
 #: How `timeout` exits when it has ended a command, with SIGTERM or with SIGKILL.
 _TIMEOUT_CODES = (124, 137)
+#: A shell that exits after more seconds than this may have met a site's limit on sessions.
+_SHORTEST_SESSION = 5.0
 
 
 class DetachedJob(Handle):
@@ -63,8 +65,11 @@ class DetachedJob(Handle):
             script = scripts.wait_script(
                 workspace.run_id, self.id, self._command, self._timeout, left
             )
+            began = time.monotonic()
             outcome = workspace.shell.run(self.nodes[0], script, timeout=left + 15)
-            if outcome.trouble != "dropped" or time.monotonic() > deadline + SCRIPT_TIMEOUT:
+            cut = outcome.trouble == "garbled" and time.monotonic() - began > _SHORTEST_SESSION
+            again = cut or outcome.trouble == "dropped"
+            if not again or time.monotonic() > deadline + SCRIPT_TIMEOUT:
                 return outcome
             self._killed.wait(0.2)
         return Outcome(1, detail="It was killed")

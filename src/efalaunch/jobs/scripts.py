@@ -177,7 +177,9 @@ def wait_script(run: str, job_id: str, command: Command, timeout: float, patienc
         + "  n=$((n+1)); sleep 1\ndone\n"
         + "[ ! -s errors ] || tail -c 20000 errors >&2\n"
         + "[ -s ended ] || exec cat ended\n"
-        + f"cat ended output | head -c {MAX_JOB_OUTPUT_BYTES}\n"
+        # One program's writes mostly travel in one packet.
+        + f"[ $(wc -c < output) -gt {MAX_JOB_OUTPUT_BYTES} ] || exec cat ended output\n"
+        + f"cat ended && head -c {MAX_JOB_OUTPUT_BYTES} output\n"
     )
 
 

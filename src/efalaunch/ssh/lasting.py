@@ -77,18 +77,18 @@ class LastingSh:
         self._channel, self._link, self._quiet = channel, link, quiet
         self._mark = new_mark()
         self._bell = Bell(channel, self._mark[-1].encode())
-        self._used = self._answered = False
+        self._used = self._in_flight = self._sound = False
 
     @property
     def idle(self) -> bool:
         """Whether it gave its last answer whole, and nothing has happened to it since."""
         channel = self._channel
         disturbed = channel.closed or channel.eof_received or channel.recv_ready()
-        return self._answered and self._link.fresh and not disturbed
+        return self._sound and self._link.fresh and not disturbed
 
     def close(self) -> None:
         """End it. Only a script in flight is signalled: earlier ones share its process group."""
-        if not self._answered:
+        if self._in_flight:
             end_script(self._channel)
         with suppress(*BROKEN):
             self._channel.close()
@@ -97,7 +97,7 @@ class LastingSh:
         """See a script to its end."""
         deadline, mark, quiet = time.monotonic() + timeout, self._mark, self._quiet
         start = None if self._used else new_mark()
-        self._used, self._answered = True, False
+        self._used, self._in_flight, self._sound = True, True, False
         most_errors = min(limit, MAX_OUTPUT_BYTES)
         out, login_errors = Output(start, limit, sink), Output(None, MAX_OUTPUT_BYTES)
         answer = _Answer(mark, out, most_errors)
@@ -118,12 +118,13 @@ class LastingSh:
                 trouble = "garbled"
             errors = "" if trouble else login_errors.text
             return outcome_of(None, out, errors, trouble, timeout, limit)
+        self._in_flight = False
         status, said = answer.ending()
         if len(said) > most_errors:
             trouble = "overflow"
         elif status is None or status in _KILLED:
             trouble = "dropped"
-        self._answered = trouble is None
+        self._sound = trouble is None
         errors = said[:most_errors].decode(errors="replace")
         return outcome_of(status, out, errors, trouble, timeout, limit)
 
