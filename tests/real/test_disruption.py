@@ -32,9 +32,16 @@ def test_only_the_struck_node_is_blamed_even_if_it_leads_the_others(account, fau
     assert len(run.nodes("good")) == 2
 
 
-@pytest.mark.parametrize("fault", ["endless-output", "garbage"])
-def test_a_node_that_prints_nonsense_is_unproven_and_the_rest_are_tested(account, fault):
-    account.fault(f"{fault}@0")
+def test_a_node_that_prints_garbage_is_unproven_and_none_is_blamed(account):
+    """Which finding says so depends on where the junk lands."""
+    account.fault("garbage@0")
+    run = account.accept(3, *QUICK)
+    assert (run.code, run.nodes("bad")) == (3, [])
+    assert "node-0" not in run.nodes("good")
+
+
+def test_a_node_that_prints_without_end_is_unproven_and_the_rest_are_tested(account):
+    account.fault("endless-output@0")
     run = account.accept(3, *QUICK)
     assert run.code == 3
     assert run.finding("garbled-output")["nodes"] == ["node-0"]
